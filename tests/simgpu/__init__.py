@@ -1,0 +1,5 @@
+"""A simulated GPU host for the real CuPy, RMM and NVML clients: see docs/simulated-gpu.md."""
+
+from simgpu._host import Card, Host
+
+__all__ = ["Card", "Host"]

@@ -1,0 +1,189 @@
+"""A simulated host, as a test sets it up and inspects it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from simgpu._account import MAX_GPUS, PIDS, Account, Gpu, Machine, Usage
+from simgpu._paths import LIB, OLD_DRIVER_LIB, SITE, STRANGER
+
+MIB = 1 << 20
+MAX_SLICES = 7
+
+
+@dataclass(frozen=True)
+class Card:
+    """One GPU. `mig_mb` gives the sizes of its MIG slices, which have no reserve of their own."""
+
+    name: str = "Tesla T4"
+    total_mb: int = 15360
+    reserved_mb: int = 388
+    context_mb: int = 600
+    mig_mb: Sequence[int] = ()
+    exclusive: bool = False
+    unified: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.mig_mb) > MAX_SLICES:
+            raise ValueError(f"a card has at most {MAX_SLICES} MIG slices: {self}")
+        if self.reserved_mb + sum(self.mig_mb) > self.total_mb:
+            raise ValueError(f"the reserve and the MIG slices exceed the card: {self}")
+
+
+class Host:
+    """The GPUs that every process started with `env()` shares. Takes the arguments of `reset`.
+
+    `card` is always NVML's index, and `mig` a slice's place in `mig_mb`. A card's figures include
+    its slices'. Sizes are whole MiB: use is rounded up and free memory down.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], cards: Sequence[Card] = (Card(),), **options: Any
+    ) -> None:
+        self.path = Path(directory).resolve() / "simgpu.account"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._account = Account(self.path)
+        self.reset(cards, **options)
+
+    def reset(
+        self,
+        cards: Sequence[Card] = (Card(),),
+        *,
+        pids: str = "shown",
+        old_driver: bool = False,
+        broken_nvml: bool = False,
+        cuda_order: Sequence[int] | None = None,
+        driver_version: str = "580.65",
+        cuda_version: int = 13000,
+    ) -> None:
+        """Makes this a new, idle host; what is not given goes back to its default.
+
+        Processes that live on lose their contexts and memory, and read CUDA_VISIBLE_DEVICES again
+        at their next CUDA call. `cuda_order[n]` is the card that CUDA puts in place n.
+        """
+        indices = list(range(len(cards)))
+        order = indices if cuda_order is None else list(cuda_order)
+        if sorted(order) != indices:
+            raise ValueError(f"cuda_order must be a permutation of {indices}, not {order}")
+        if pids not in PIDS:
+            raise ValueError(f"pids must be one of {PIDS}, not {pids!r}")
+        keys: list[tuple[int, int | None]] = [(card, None) for card in indices]
+        keys += [(card, mig) for card in indices for mig in range(len(cards[card].mig_mb))]
+        if len(keys) > MAX_GPUS:
+            raise ValueError(f"a host has at most {MAX_GPUS} cards and slices, not {len(keys)}")
+        self._account.reset(
+            Machine(
+                gpus=tuple(_describe(cards[card], card, mig) for card, mig in keys),
+                cuda_order=tuple(order),
+                card_count=len(cards),
+                gpu_count=len(keys),
+                pids=PIDS.index(pids),
+                old_driver=old_driver,
+                broken_nvml=broken_nvml,
+                cuda_version=cuda_version,
+                driver_version=driver_version.encode(),
+            )
+        )
+        self.cards = tuple(cards)
+        self._keys = keys
+        self._old_driver = old_driver
+
+    def env(self) -> dict[str, str]:
+        """The variables to add to a process's environment to put it on this host."""
+        libraries = [OLD_DRIVER_LIB, LIB] if self._old_driver else [LIB]
+        return {
+            "SIMGPU_ACCOUNT": str(self.path),
+            "LD_LIBRARY_PATH": _prefixed("LD_LIBRARY_PATH", libraries),
+            "PYTHONPATH": _prefixed("PYTHONPATH", [SITE]),
+        }
+
+    def uuid(self, card: int = 0, mig: int | None = None) -> str:
+        self._gpu(card, mig)
+        return _uuid(card, mig)
+
+    def used_mb(self, card: int = 0, mig: int | None = None) -> int:
+        """What processes hold, contexts included; not the driver's reserve."""
+        return _ceil_mb(self._usage(card, mig).used_bytes)
+
+    def free_mb(self, card: int = 0, mig: int | None = None) -> int:
+        return int(self._usage(card, mig).free_bytes // MIB)
+
+    def peak_mb(self, card: int = 0, mig: int | None = None) -> int:
+        """The highest `used_mb` since the last reset."""
+        return _ceil_mb(self._usage(card, mig).peak_bytes)
+
+    def processes(self, card: int = 0, mig: int | None = None) -> dict[int, int]:
+        """MiB by true pid, whatever NVML is set to show."""
+        usage = self._usage(card, mig)
+        return {pid: _ceil_mb(size) for pid, size in usage.processes[: usage.process_count]}
+
+    def failed_allocations(self) -> int:
+        """How many allocations and contexts any GPU has refused for lack of memory."""
+        return int(self._account.usage(0).refusals)
+
+    @contextlib.contextmanager
+    def stranger(self, mb: int, card: int = 0, mig: int | None = None) -> Iterator[int]:
+        """Runs a process that holds exactly `mb`, context included, and yields its pid."""
+        with subprocess.Popen(
+            [STRANGER, str(self._gpu(card, mig)), str(mb * MIB)],
+            env=self.env(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                assert process.stdout
+                answer = process.stdout.readline().strip()
+                if answer != "ready":
+                    raise RuntimeError(f"a stranger cannot take {mb} MiB of card {card}: {answer}")
+                yield process.pid
+            finally:
+                process.kill()
+
+    def _gpu(self, card: int, mig: int | None) -> int:
+        if (card, mig) not in self._keys:
+            raise ValueError(f"this host has no GPU with card={card}, mig={mig}")
+        return self._keys.index((card, mig))
+
+    def _usage(self, card: int, mig: int | None) -> Usage:
+        return self._account.usage(self._gpu(card, mig))
+
+
+def _describe(card: Card, index: int, mig: int | None) -> Gpu:
+    gpu = Gpu(
+        name=card.name.encode(),
+        uuid=_uuid(index, mig).encode(),
+        total_bytes=card.total_mb * MIB,
+        reserved_bytes=card.reserved_mb * MIB,
+        context_bytes=card.context_mb * MIB,
+        parent=-1,
+        exclusive=card.exclusive,
+        unified=card.unified,
+    )
+    if mig is not None:
+        gpu.name += b" MIG"
+        gpu.total_bytes, gpu.reserved_bytes, gpu.parent = card.mig_mb[mig] * MIB, 0, index
+    return gpu
+
+
+def _uuid(card: int, mig: int | None) -> str:
+    kind = "GPU" if mig is None else "MIG"
+    return f"{kind}-{uuid.uuid5(uuid.NAMESPACE_OID, f'simgpu/{card}/{mig}')}"
+
+
+def _ceil_mb(size: int) -> int:
+    return -(-size // MIB)
+
+
+def _prefixed(variable: str, folders: Sequence[Path]) -> str:
+    """A search path with `folders` first, less what an earlier `env()` put there."""
+    ours = {"", str(LIB), str(OLD_DRIVER_LIB), str(SITE)}
+    rest = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry not in ours]
+    return os.pathsep.join([*map(str, folders), *rest])

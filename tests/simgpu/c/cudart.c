@@ -1,0 +1,182 @@
+/* libcudart.so.13. Work is done at once, so streams and events are only names. */
+#include <cuda_runtime_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device.h"
+#include "errors.h"
+
+static __thread cudaError_t last_error;
+
+/* Every result passes through here, those of the generated stubs too. */
+cudaError_t record(int status) {
+    if (status != OK) last_error = status;
+    return status;
+}
+
+static cudaError_t open_current(void) { return record(device_open(device_current)); }
+
+/* Errors and versions */
+
+cudaError_t cudaPeekAtLastError(void) { return last_error; }
+
+cudaError_t cudaGetLastError(void) {
+    cudaError_t error = last_error;
+    last_error = cudaSuccess;
+    return error;
+}
+
+const char *cudaGetErrorName(cudaError_t error) { return find_error(error)->runtime_name; }
+const char *cudaGetErrorString(cudaError_t error) { return find_error(error)->text; }
+
+cudaError_t cudaRuntimeGetVersion(int *version) {
+    *version = 13000;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = device_driver_version();
+    return cudaSuccess;
+}
+
+/* Devices */
+
+cudaError_t cudaGetDeviceCount(int *count) { return record(device_count(count)); }
+
+cudaError_t cudaGetDevice(int *ordinal) {
+    int count;
+    TRY(cudaGetDeviceCount(&count));
+    *ordinal = device_current;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int ordinal) {
+    TRY(record(device_open(ordinal)));
+    device_current = ordinal;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int ordinal) {
+    return record(device_attribute(ordinal, attribute, value));
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int ordinal) {
+    const struct gpu *gpu;
+    TRY(record(device_describe(ordinal, &gpu)));
+    memset(properties, 0, sizeof *properties);
+    snprintf(properties->name, sizeof properties->name, "%s", gpu->name);
+    device_uuid_bytes(gpu, properties->uuid.bytes);
+    properties->totalGlobalMem = gpu->total_bytes - gpu->reserved_bytes;
+    device_attribute(ordinal, cudaDevAttrComputeCapabilityMajor, &properties->major);
+    device_attribute(ordinal, cudaDevAttrComputeCapabilityMinor, &properties->minor);
+    device_attribute(ordinal, cudaDevAttrMultiProcessorCount, &properties->multiProcessorCount);
+    device_attribute(ordinal, cudaDevAttrMaxThreadsPerBlock, &properties->maxThreadsPerBlock);
+    device_attribute(ordinal, cudaDevAttrWarpSize, &properties->warpSize);
+    device_attribute(ordinal, cudaDevAttrUnifiedAddressing, &properties->unifiedAddressing);
+    device_attribute(ordinal, cudaDevAttrIntegrated, &properties->integrated);
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize(void) { return open_current(); }
+
+/* Memory */
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
+    return record(device_memory(device_current, free_bytes, total_bytes));
+}
+
+cudaError_t cudaMalloc(void **pointer, size_t bytes) {
+    return record(device_malloc(device_current, pointer, bytes));
+}
+
+cudaError_t cudaFree(void *pointer) {
+    return pointer ? record(device_free(pointer)) : open_current();
+}
+
+cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
+    TRY(open_current());
+    return record(posix_memalign(pointer, 512, bytes) == 0 ? OK : OUT_OF_MEMORY);
+}
+
+cudaError_t cudaMallocHost(void **pointer, size_t bytes) {
+    return cudaHostAlloc(pointer, bytes, cudaHostAllocDefault);
+}
+
+cudaError_t cudaFreeHost(void *pointer) {
+    free(pointer);
+    return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *pointer) {
+    int ordinal = device_of_pointer(pointer);
+    *out = (struct cudaPointerAttributes){
+        .type = ordinal < 0 ? cudaMemoryTypeUnregistered : cudaMemoryTypeDevice,
+        .device = ordinal < 0 ? cudaInvalidDeviceId : ordinal,
+        .devicePointer = ordinal < 0 ? NULL : (void *)pointer,
+        .hostPointer = ordinal < 0 ? (void *)pointer : NULL,
+    };
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemset(void *pointer, int value, size_t bytes) {
+    return record(device_memset(device_current, pointer, value, bytes));
+}
+
+cudaError_t cudaMemsetAsync(void *pointer, int value, size_t bytes, cudaStream_t stream) {
+    return cudaMemset(pointer, value, bytes);
+}
+
+cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
+    TRY(open_current());
+    memmove(to, from, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    return cudaMemcpy(to, from, bytes, kind);
+}
+
+/* Streams and events */
+
+static cudaError_t new_handle(void *handle) {
+    static _Atomic uintptr_t next = 0x1000; /* Clear of the special stream handles. */
+    TRY(open_current());
+    uintptr_t value = next++;
+    memcpy(handle, &value, sizeof value);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t *stream) { return new_handle(stream); }
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
+    return new_handle(stream);
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
+    return new_handle(stream);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+    *status = cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+    return open_current();
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return open_current(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return open_current(); }
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cudaSuccess; }
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+    return new_handle(event);
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event) { return new_handle(event); }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return open_current(); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return cudaSuccess; }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaSuccess; }

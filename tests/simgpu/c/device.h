@@ -1,0 +1,32 @@
+/* One process's CUDA state, shared by the driver and the runtime: ordinals, contexts, memory. */
+#pragma once
+#include <stddef.h>
+
+#include "account.h"
+
+/* Returns from the caller if a call fails. */
+#define TRY(call)                     \
+    do {                              \
+        int status_ = (call);         \
+        if (status_) return status_;  \
+    } while (0)
+
+/* The calling thread's current ordinal. */
+extern __thread int device_current;
+
+/* These create no context. */
+enum status device_count(int *count);
+enum status device_describe(int ordinal, const struct gpu **);
+enum status device_attribute(int ordinal, int attribute, int *value);
+bool device_has_context(int ordinal);
+int device_driver_version(void);
+void device_uuid_bytes(const struct gpu *, char bytes[16]);
+/* The ordinal that a pointer was allocated on, or -1 for host memory. */
+int device_of_pointer(const void *);
+enum status device_free(void *);
+
+/* These create the context if the process has none on that device. */
+enum status device_open(int ordinal);
+enum status device_memory(int ordinal, size_t *free_bytes, size_t *total_bytes);
+enum status device_malloc(int ordinal, void **, size_t bytes);
+enum status device_memset(int ordinal, void *, int value, size_t bytes);

@@ -1,0 +1,76 @@
+"""Points RMM and cuda.bindings at the stand-in CUDA runtime."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+
+MAX_ORDINALS = 32
+OUT_OF_MEMORY = 2
+
+cudart = ctypes.CDLL("libcudart.so.13")
+cudart.cudaGetErrorName.restype = cudart.cudaGetErrorString.restype = c_char_p
+
+# From libsimgpu.so. Unlike cudaMalloc, they take the ordinal.
+device_malloc, device_free = cudart.device_malloc, cudart.device_free
+device_malloc.argtypes = (c_int, POINTER(c_void_p), c_size_t)
+device_free.argtypes = (c_void_p,)
+
+# A call's outputs, then its inputs.
+FORWARDED = {
+    "cudaDeviceGetAttribute": ((c_int,), (c_int, c_int)),
+    "cudaDeviceSynchronize": ((), ()),
+    "cudaDriverGetVersion": ((c_int,), ()),
+    "cudaFree": ((), (c_void_p,)),
+    "cudaGetDevice": ((c_int,), ()),
+    "cudaGetDeviceCount": ((c_int,), ()),
+    "cudaMalloc": ((c_void_p,), (c_size_t,)),
+    "cudaMemGetInfo": ((c_size_t, c_size_t), ()),
+    "cudaSetDevice": ((), (c_int,)),
+}
+
+
+def forward_runtime_calls(runtime):
+    """Replaces calls in `cuda.bindings.runtime`, which return `(status, *outputs)`."""
+
+    def forward(function, output_types, input_types):
+        function.argtypes = (*map(POINTER, output_types), *input_types)
+
+        def call(*inputs):
+            outputs = [kind() for kind in output_types]
+            status = function(*outputs, *map(int, inputs))
+            values = (None if status else output.value or 0 for output in outputs)
+            return (runtime.cudaError_t(status), *values)
+
+        return call
+
+    def forward_text(function):
+        return lambda error: (runtime.cudaError_t.cudaSuccess, function(int(error)))
+
+    for name, types in FORWARDED.items():
+        setattr(runtime, name, forward(cudart[name], *types))
+    runtime.cudaGetErrorName = forward_text(cudart.cudaGetErrorName)
+    runtime.cudaGetErrorString = forward_text(cudart.cudaGetErrorString)
+
+
+def set_resources(mr):
+    """Gives every possible ordinal a resource: counting the devices would start CUDA."""
+    for ordinal in range(MAX_ORDINALS):
+        mr.set_per_device_resource(ordinal, _resource(mr, ordinal))
+
+
+def _resource(mr, ordinal):
+    def allocate(size, stream):
+        pointer = c_void_p()
+        if status := device_malloc(ordinal, pointer, size):
+            name, text = cudart.cudaGetErrorName(status), cudart.cudaGetErrorString(status)
+            kind = "out_of_memory: " if status == OUT_OF_MEMORY else ""
+            raise MemoryError(
+                f"{kind}CUDA error (failed to allocate {size} bytes) on simulated device "
+                f"{ordinal}: {name.decode()} {text.decode()}"
+            )
+        return pointer.value or 0
+
+    # Buffers can outlive this module's globals at exit, hence the default argument.
+    def deallocate(pointer, size, stream, free=device_free):
+        free(pointer)
+
+    return mr.CallbackMemoryResource(allocate, deallocate)

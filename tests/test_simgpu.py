@@ -64,7 +64,12 @@ def environment(host: Host) -> dict[str, str]:
 
 def run(host: Host, code: str, **env: str) -> str:
     result = subprocess.run(
-        command(code), env=environment(host) | env, capture_output=True, text=True, timeout=120
+        command(code),
+        env=environment(host) | env,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()

@@ -102,6 +102,8 @@ class Host:
             "SIMGPU_ACCOUNT": str(self.path),
             "LD_LIBRARY_PATH": _prefixed("LD_LIBRARY_PATH", libraries),
             "PYTHONPATH": _prefixed("PYTHONPATH", [SITE]),
+            # CuPy's CUB reductions ignore CUDA errors, and would return 0 where no kernel can run.
+            "CUPY_ACCELERATORS": "",
         }
 
     def uuid(self, card: int = 0, mig: int | None = None) -> str:

@@ -56,7 +56,8 @@ def fingerprint(cupy_version: str) -> str:
 
 
 def build_stand_ins(headers: Path) -> None:
-    cc = [*CC, "-O2", "-Wall", "-Werror", "-D_GNU_SOURCE", "-fPIC", "-pthread", "-isystem", headers]
+    cc = [*CC, "-O2", "-Wall", "-Werror", "-D_GNU_SOURCE", "-fPIC", "-pthread"]
+    cc += ["-isystem", str(headers)]
     core = [f"-L{LIB}", "-lsimgpu", RUN_PATH]
 
     def library(output: Path, *arguments: str | Path) -> None:
@@ -80,7 +81,7 @@ def build_stand_ins(headers: Path) -> None:
     library(OLD_DRIVER_LIB / "libnvidia-ml.so.1", "-DOLD_DRIVER", C / "nvml.c", *core)
 
 
-def write_stubs(cc: list[str | Path], library: str, headers: list[str], result: str) -> Path:
+def write_stubs(cc: list[str], library: str, headers: list[str], result: str) -> Path:
     """Writes a weak "not supported" definition of every function that the headers declare."""
     includes = [argument for header in headers for argument in ("-include", header)]
     declarations = run(*cc, "-E", "-P", *includes, "-xc", os.devnull)
@@ -127,7 +128,9 @@ def link(output: Path, *command: str | Path) -> None:
 def run(*command: str | Path, **env: str) -> str:
     words = [str(word) for word in command]
     try:
-        result = subprocess.run(words, env=os.environ | env, capture_output=True, text=True)
+        result = subprocess.run(
+            words, env=os.environ | env, capture_output=True, text=True, check=False
+        )
     except FileNotFoundError:
         sys.exit(f"simgpu: {words[0]} is not installed")
     if result.returncode:

@@ -168,13 +168,13 @@ static enum status allocate(int ordinal, void **pointer, size_t bytes) {
     *pointer = NULL;
     TRY(ensure_context(ordinal));
     if (bytes == 0) return OK;
-    int64_t charge = bytes > INT64_MAX ? INT64_MAX : bytes;
-    TRY(account_charge(account_default(), view.gpus[ordinal], charge));
     void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) { /* An address-space limit, most likely. */
-        account_charge(account_default(), view.gpus[ordinal], -charge);
-        return OUT_OF_MEMORY;
+    if (start == MAP_FAILED) return OUT_OF_MEMORY; /* Of address space: the card refused nothing. */
+    enum status status = account_charge(account_default(), view.gpus[ordinal], bytes);
+    if (status != OK) {
+        munmap(start, bytes);
+        return status;
     }
     struct block *block = malloc(sizeof *block);
     *block = (struct block){start, bytes, ordinal, view.generation};

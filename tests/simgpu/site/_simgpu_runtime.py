@@ -4,7 +4,6 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 
 MAX_ORDINALS = 32
-OUT_OF_MEMORY = 2
 
 cudart = ctypes.CDLL("libcudart.so.13")
 cudart.cudaGetErrorName.restype = cudart.cudaGetErrorString.restype = c_char_p
@@ -62,9 +61,8 @@ def _resource(mr, ordinal):
         pointer = c_void_p()
         if status := device_malloc(ordinal, pointer, size):
             name, text = cudart.cudaGetErrorName(status), cudart.cudaGetErrorString(status)
-            kind = "out_of_memory: " if status == OUT_OF_MEMORY else ""
             raise MemoryError(
-                f"{kind}CUDA error (failed to allocate {size} bytes) on simulated device "
+                f"CUDA error (failed to allocate {size} bytes) on simulated device "
                 f"{ordinal}: {name.decode()} {text.decode()}"
             )
         return pointer.value or 0

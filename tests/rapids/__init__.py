@@ -1,0 +1,1 @@
+"""A stand-in for the RAPIDS Accelerator, and checks against the real one: see docs/rapids.md."""

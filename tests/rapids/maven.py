@@ -1,0 +1,23 @@
+"""Jars fetched with Maven and kept under build/."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+BUILD = Path(__file__).resolve().parents[2] / "build"
+_JARS = BUILD / "maven"
+_PLUGIN = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1"
+_TIMEOUT_S = 1800
+
+
+def fetch_jar(coordinates: str) -> Path:
+    """The jar `group:artifact:version`, without its dependencies."""
+    _, artifact, version = coordinates.split(":")
+    jar = _JARS / f"{artifact}-{version}.jar"
+    if not jar.exists():
+        _JARS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_JARS) as scratch:
+            goal = [f"{_PLUGIN}:copy", f"-Dartifact={coordinates}", f"-DoutputDirectory={scratch}"]
+            subprocess.run(["mvn", "-B", "-q", *goal], cwd=scratch, check=True, timeout=_TIMEOUT_S)
+            Path(scratch, jar.name).replace(jar)
+    return jar

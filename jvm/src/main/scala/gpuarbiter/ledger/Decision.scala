@@ -1,0 +1,33 @@
+package gpuarbiter.ledger
+
+/** What a [[Ledger]] wants done. */
+sealed trait Decision
+
+object Decision {
+
+  /** The worker may open a lease of `bytes` on top of those it has open. */
+  final case class Grant(pid: Int, askId: Long, bytes: Long) extends Decision
+
+  final case class Refuse(pid: Int, askId: Long, refusal: Refusal, message: String) extends Decision
+
+  /** Have the worker empty its caches and report: now, and as it leaves each open block. */
+  final case class Recall(pid: Int) extends Decision
+
+  /** Have Spark close the worker, if it is idle. */
+  final case class Retire(pid: Int) extends Decision
+
+  /** Have Spark kill the task and run it again. */
+  final case class Preempt(taskId: Long, reason: String) extends Decision
+}
+
+/** Why a request ended without a grant. The client raises one error for each name. */
+sealed abstract class Refusal(val name: String)
+
+object Refusal {
+  case object TooLarge extends Refusal("tooLarge")
+  case object Timeout extends Refusal("timeout")
+  case object Deadlock extends Refusal("deadlock")
+
+  /** Nobody wants the lease now: its task is over, or its worker has gone or asked anew. */
+  case object Cancelled extends Refusal("cancelled")
+}

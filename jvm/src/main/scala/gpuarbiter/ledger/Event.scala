@@ -1,0 +1,83 @@
+package gpuarbiter.ledger
+
+/** One attempt of a stage. */
+final case class StageId(id: Int, attempt: Int)
+
+/**
+ * @param slots how many such tasks the GPU runs at once
+ * @param barrierTasks how many tasks of its barrier stage share the GPU; 0 in other stages
+ */
+final case class TaskInfo(id: Long, stage: StageId, attempt: Int, slots: Int, barrierTasks: Int)
+
+sealed trait Size
+
+object Size {
+  final case class Exactly(bytes: Long) extends Size
+
+  /** The most that the task could get. */
+  case object All extends Size
+
+  /** A task slot's share. */
+  case object Share extends Size
+}
+
+/**
+ * A worker's request for one more lease.
+ *
+ * @param nestedBytes the open leases of the asking thread, which cannot end while it waits
+ */
+final case class Ask(id: Long, name: String, size: Size, nestedBytes: Long, timeoutMs: Option[Long])
+
+/**
+ * A worker's word on its memory. By giving it, the worker gives up all but `insideBytes` of its grant.
+ *
+ * @param insideBytes the sum of its open leases
+ * @param heldBytes what its allocators have on the device
+ * @param liveBytes the part of that which is not cache
+ */
+final case class Usage(insideBytes: Long, heldBytes: Long, liveBytes: Long)
+
+/** All that can happen to a [[Ledger]]. */
+sealed trait Event
+
+object Event {
+  final case class TaskStarted(task: TaskInfo) extends Event
+  final case class TaskKilled(taskId: Long) extends Event
+  final case class TaskEnded(taskId: Long) extends Event
+  final case class TaskUsedCpu(taskId: Long) extends Event
+
+  /** Replaces the worker's unanswered request, if it has one. */
+  final case class Asked(pid: Int, taskId: Long, ask: Ask, usage: Usage) extends Event
+
+  /**
+   * The answer to a recall.
+   *
+   * @param taskId the task that the worker is running, which may have taken no lease
+   * @param waiting the worker has yet to read the answer to its request
+   * @param parked the worker is blocked on Spark, reading input or writing output
+   */
+  final case class Reported(
+      pid: Int,
+      taskId: Option[Long],
+      usage: Usage,
+      waiting: Boolean,
+      parked: Boolean)
+      extends Event
+
+  final case class WorkerUsedCpu(pid: Int) extends Event
+
+  /** The driver's figure for a process, read no earlier than `sinceMs`. */
+  final case class Measured(pid: Int, usedBytes: Long, sinceMs: Long) extends Event
+
+  /** The process has exited, so its memory is back on the card. */
+  final case class WorkerGone(pid: Int) extends Event
+
+  /** A new split, and how much of its budget strangers have taken. */
+  final case class Resized(split: Split, strangerBytes: Long) extends Event
+
+  /** The tasks that cannot go on until some other ledger grants a request. */
+  final case class BlockedElsewhere(taskIds: Set[Long]) extends Event
+
+  /** Time has passed. */
+  case object Tick extends Event
+}

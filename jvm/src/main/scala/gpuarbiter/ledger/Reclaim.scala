@@ -1,0 +1,33 @@
+package gpuarbiter.ledger
+
+import gpuarbiter.ledger.Timing._
+
+/** The gentle ways to get memory back while requests wait. [[Knots]] has the last one. */
+private[ledger] object Reclaim {
+
+  /**
+   * Recall. Leaving a block makes no call, so any worker may have memory to spare. It is repeated,
+   * since a worker also frees arrays, changes task and blocks on Spark without a word.
+   */
+  def recalls(books: Books): List[Worker] = books.workers.values.filter { w =>
+    w.chargeBytes > 0 && !w.recallUnanswered && books.elapsedMs(w.recalledMs) >= RecallMs
+  }.toList
+
+  /** Retire idle workers one at a time, after their recall, and only if it helps someone. */
+  def retiree(view: View, starving: Option[Request]): Option[Worker] = {
+    import view.books
+    val idle = view.workers.filter(w => w.task.isEmpty && w.chargeBytes > 0)
+    val idleBytes = idle.map(_.chargeBytes).sum
+    def helps = books.waiting.exists { r =>
+      view.extraBytes(r) <= view.freeBytes + idleBytes ||
+      view.excludedByFloors(r) && !view.excludedByStrangers(r)
+    }
+    // Under a steady stream of tasks no worker stays idle for long.
+    val urgent = starving.exists(view.excludedByFloors)
+    def ripe(w: Worker) = urgent || books.elapsedMs(w.idleSinceMs) >= GraceMs &&
+      (w.confirmed || books.elapsedMs(w.recalledMs) >= RecallMs)
+
+    if (idle.exists(w => books.elapsedMs(w.retiredMs) < GraceMs) || !helps) None
+    else idle.filter(ripe).sortBy(w => (w.retiredMs, -w.chargeBytes)).headOption
+  }
+}

@@ -1,0 +1,92 @@
+package gpuarbiter.rapids
+
+import org.apache.spark.network.util.JavaUtils
+
+import gpuarbiter.ledger.{CardMemory, JvmUse}
+import gpuarbiter.ledger.Sizes.{MiB, mib}
+
+/** What the RAPIDS Accelerator will do with the GPU under `conf`, once it is among the plugins. */
+final class Rapids(conf: Map[String, String]) {
+  import Rapids._
+
+  private def get(key: String) = conf.get(key).map(_.trim)
+
+  private def is(key: String, value: String) = get(key).exists(_.equalsIgnoreCase(value))
+
+  private def parsed[T](key: String)(parse: String => T): Option[T] = get(key).map { value =>
+    try parse(value)
+    catch {
+      case _: NumberFormatException =>
+        throw new IllegalArgumentException(s"RAPIDS cannot read $key=$value.")
+    }
+  }
+
+  private val allocSize = parsed(AllocSize)(JavaUtils.byteStringAsBytes)
+  private val allocFraction = parsed(AllocFraction)(_.toDouble)
+  private val maxAllocFraction = parsed(MaxAllocFraction)(_.toDouble)
+  private val minAllocFraction = parsed(MinAllocFraction)(_.toDouble)
+  private val reserve = parsed(Reserve)(JavaUtils.byteStringAsBytes)
+
+  def jvmUse: JvmUse = {
+    val sizing = Seq(AllocSize, AllocFraction, MaxAllocFraction, Reserve).filter(conf.contains)
+    if (is(SqlMode, "explainOnly")) JvmUse.Absent
+    else if (is(Pool, "none")) JvmUse.Uncapped
+    else if (sizing.nonEmpty) JvmUse.UserSized(sizing)
+    else JvmUse.Pooled
+  }
+
+  def problems: Seq[String] =
+    if (!is(PythonPooling, "true")) Nil
+    else {
+      Seq(s"$PythonPooling=true gives every Python worker a pool outside any lease. Remove it.")
+    }
+
+  /** The pool that RAPIDS makes of the user's settings. It reads `free` after making its context. */
+  def ownPoolBytes(card: CardMemory, contextBytes: Long): Long = {
+    val reserveBytes = reserve.getOrElse(DefaultReserveBytes)
+    val wanted = allocFraction.getOrElse(1.0) * (card.freeBytes - contextBytes - reserveBytes)
+    val most = maxAllocFraction.getOrElse(1.0) * card.usableBytes - reserveBytes
+    allocSize.getOrElse(wanted.min(most).toLong).max(0) & ~511L
+  }
+
+  /** The settings that give RAPIDS this pool. They skip its checks, so the user's is made here. */
+  def settingsFor(poolBytes: Long, card: CardMemory): Map[String, String] = {
+    val pool = if (jvmUse == JvmUse.Pooled) Map(AllocSize -> poolBytes.toString) else Map.empty
+    minAllocFraction.filter(pool.nonEmpty && poolBytes < _ * card.usableBytes).foreach { fraction =>
+      throw new IllegalArgumentException(
+        s"A RAPIDS pool of ${mib(poolBytes)} MiB is under $MinAllocFraction=$fraction of the GPU. " +
+          "Remove that setting, or raise spark.gpuArbiter.jvmPool.")
+    }
+    Map(PythonPooling -> "false") ++ pool
+  }
+}
+
+object Rapids {
+  val Plugin = "com.nvidia.spark.SQLPlugin"
+
+  val AllocSize = "spark.rapids.memory.gpu.allocSize"
+  val AllocFraction = "spark.rapids.memory.gpu.allocFraction"
+  val MaxAllocFraction = "spark.rapids.memory.gpu.maxAllocFraction"
+  val MinAllocFraction = "spark.rapids.memory.gpu.minAllocFraction"
+  val Reserve = "spark.rapids.memory.gpu.reserve"
+  val Pool = "spark.rapids.memory.gpu.pool"
+  val SqlMode = "spark.rapids.sql.mode"
+  val ResourceName = "spark.rapids.gpu.resourceName"
+  val PythonPooling = "spark.rapids.python.memory.gpu.pooling.enabled"
+
+  val DefaultReserveBytes: Long = 640 * MiB
+
+  /** The name under which Spark assigns GPUs. */
+  def resourceName(conf: Map[String, String]): String = conf.getOrElse(ResourceName, "gpu").trim
+
+  /**
+   * The size of the pool that RAPIDS really took, or `None` if it runs without one, as releases up
+   * to 25.02 also do under `pooling.enabled=false`. Throws if it cannot be read.
+   */
+  def readPoolBytes(loader: ClassLoader): Option[Long] = {
+    val rmm = Class.forName("ai.rapids.cudf.Rmm", true, loader)
+    def call[T](method: String) = rmm.getMethod(method).invoke(null).asInstanceOf[T]
+    if (!call[Boolean]("isInitialized")) throw new IllegalStateException("RMM has not started")
+    if (call[Boolean]("isPoolingEnabled")) Some(call[Long]("getPoolSize")) else None
+  }
+}

@@ -1,0 +1,47 @@
+package gpuarbiter.spark
+
+import scala.util.control.NonFatal
+
+import org.apache.spark.api.plugin.PluginContext
+import org.slf4j.LoggerFactory
+
+import gpuarbiter.device.Gpu
+import gpuarbiter.ledger.{BarrierWait, Snapshot}
+import gpuarbiter.spark.Messages._
+
+/** An executor's line to the driver. A message that is lost is sent again or can be spared. */
+private[spark] final class DriverLink(context: PluginContext) {
+  private val log = LoggerFactory.getLogger(getClass)
+
+  val executorId: String = context.executorID()
+  val host: String = context.hostname()
+
+  /** In local mode the executor runs in the driver's JVM. */
+  val local: Boolean = executorId == "driver"
+
+  def info(text: String): Unit = {
+    if (!local) log.info(text)
+    send(Notice(text, warning = false))
+  }
+
+  def warn(text: String): Unit = {
+    if (!local) log.warn(text)
+    send(Notice(text, warning = true))
+  }
+
+  def state(gpu: Gpu, snapshot: Snapshot, barrierWait: Option[BarrierWait]): State =
+    State(executorId, host, gpu.name, gpu.uuid, snapshot, barrierWait)
+
+  def send(message: Message): Unit = attempt(context.send(encode(message)))
+
+  /** Blocks until the driver answers. */
+  def ask(message: Message): Option[Message] = attempt(Option(context.ask(encode(message))).map(decode)).flatten
+
+  private def attempt[T](call: => T): Option[T] =
+    try Some(call)
+    catch {
+      case NonFatal(e) =>
+        log.debug("Could not reach the driver", e)
+        None
+    }
+}

@@ -1,0 +1,64 @@
+package gpuarbiter.spark
+
+import java.io.File
+import java.util
+
+import org.apache.spark.{SparkContext, SparkException}
+import org.apache.spark.api.plugin.{DriverPlugin, PluginContext}
+import org.apache.spark.scheduler.{SparkListener, SparkListenerExecutorRemoved}
+import org.slf4j.LoggerFactory
+
+import gpuarbiter.spark.Messages._
+
+/** Checks the settings, ships the Python client, and acts for executors. Never on the lease path. */
+final class DriverSide extends DriverPlugin {
+  private val log = LoggerFactory.getLogger(getClass)
+  private val cluster = new ClusterState
+  @volatile private var sparkContext = Option.empty[SparkContext]
+
+  override def init(sc: SparkContext, context: PluginContext): util.Map[String, String] = {
+    val problems = new Settings(context.conf().getAll.toMap).problems
+    if (problems.nonEmpty) {
+      throw new SparkException(problems.mkString("spark-gpu-arbiter cannot start:\n  ", "\n  ", ""))
+    }
+    sparkContext = Some(sc)
+    new Optional("Python workers must have spark-gpu-arbiter installed", log.warn(_))(shipClient(sc, context))
+    sc.addSparkListener(new SparkListener {
+      override def onExecutorRemoved(event: SparkListenerExecutorRemoved): Unit = cluster.remove(event.executorId)
+    })
+    DriverSide.current = Some(cluster)
+    util.Collections.emptyMap()
+  }
+
+  override def receive(bytes: AnyRef): AnyRef = decode(bytes) match {
+    case state: State => encode(cluster.update(state, System.nanoTime() / 1000000))
+    case Notice(text, warning) =>
+      if (warning) log.warn(text) else log.info(text)
+      null
+    case Preempt(taskId, reason) =>
+      log.warn(s"Task $taskId was $reason. It will run again.")
+      sparkContext.foreach(_.killTaskAttempt(taskId, interruptThread = false, reason))
+      null
+    case other => throw new IllegalArgumentException(s"Unexpected message: $other")
+  }
+
+  override def shutdown(): Unit = DriverSide.current = None
+
+  /** PySpark reads `spark.submit.pyFiles` once the context is up, and takes a jar for a zip. */
+  private def shipClient(sc: SparkContext, context: PluginContext): Unit = {
+    val jar = new File(getClass.getProtectionDomain.getCodeSource.getLocation.toURI)
+    require(jar.isFile, s"$jar is not a jar")
+    val key = "spark.submit.pyFiles"
+    sc.addFile(jar.getPath)
+    context.conf().set(key, (context.conf().getOption(key).filter(_.nonEmpty).toList :+ jar.getPath).mkString(","))
+  }
+}
+
+object DriverSide {
+
+  /** A JVM has at most one SparkContext. */
+  @volatile private var current = Option.empty[ClusterState]
+
+  /** For `gpu_arbiter.status`: the state as JSON, or null if the plugin is not running. */
+  def statusJson(): String = current.map(_.json).orNull
+}

@@ -1,0 +1,173 @@
+"""``gpu_lease``: its arguments, and its forms as a context manager and a decorator."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable
+from types import GeneratorType, TracebackType
+from typing import Any, Literal, TypeVar, cast, overload
+
+from gpu_arbiter._grant import Size
+from gpu_arbiter._lease import MIB, Lease, close_lease, open_lease
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MAX_MB = 1 << 29
+_MAX_TIMEOUT_S = 1e9
+
+
+@overload
+def gpu_lease(mb: F) -> F: ...
+
+
+@overload
+def gpu_lease(
+    mb: float | Literal["all"] | None = None,
+    *,
+    timeout: float | None = None,
+    name: str | None = None,
+    allow_cpu: bool = False,
+) -> LeaseRequest: ...
+
+
+def gpu_lease(
+    mb: object = None,
+    *,
+    timeout: float | None = None,
+    name: str | None = None,
+    allow_cpu: bool = False,
+) -> object:
+    """Waits for a slice of the executor's GPU, and caps this process's allocators to it.
+
+    Each Python worker otherwise takes the card for its own, and whichever allocates last dies::
+
+        with gpu_lease(mb=2000):
+            import cupy as cp
+            result = cp.asarray(batch).get()
+
+    It also decorates functions and generators. Nested and concurrent leases in one process add up.
+    Outside a Spark task it only caps, so a UDF can be unit-tested. It is not isolation: a library
+    missing from ``lease.enforced`` can still take more.
+
+    Args:
+        mb: The most MiB that this process's allocators may hold inside the block, counting what
+            it kept from earlier blocks. ``"all"`` is the most that the task could get; ``None``
+            is a task slot's share, at least 2048.
+        timeout: The most seconds to wait. By default a wait lasts while the holders are working.
+        name: Its name in errors and in ``status``; by default the function's.
+        allow_cpu: With no GPU, yield a lease whose ``device`` is ``None`` rather than raise.
+
+    Raises:
+        GpuLeaseError: On entry, if the lease cannot be granted.
+    """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    if not isinstance(allow_cpu, bool):
+        raise TypeError(f"allow_cpu must be True or False, not {allow_cpu!r}")
+    if callable(mb):
+        return LeaseRequest("share", _seconds(timeout), name, allow_cpu)(mb)
+    return LeaseRequest(_size(mb), _seconds(timeout), name, allow_cpu)
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _size(mb: Any) -> Size:
+    if _is_number(mb):
+        if not 0 < float(min(mb, _MAX_MB)) < _MAX_MB:
+            raise ValueError(f"mb must be a positive number of MiB, below {_MAX_MB}, not {mb!r}")
+        return int(math.ceil(mb)) * MIB
+    if mb is None:
+        return "share"
+    if isinstance(mb, str) and mb == "all":
+        return "all"
+    raise TypeError(f'mb must be a number of MiB, "all" or None, not {mb!r}')
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    if not _is_number(timeout):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}")
+    return float(min(timeout, _MAX_TIMEOUT_S))
+
+
+class LeaseRequest:
+    """What ``gpu_lease`` returns. It can be pickled, and entered any number of times."""
+
+    def __init__(
+        self, size: Size, timeout: float | None, name: str | None, allow_cpu: bool
+    ) -> None:
+        self._size = size
+        self._timeout = timeout
+        self._name = name
+        self._allow_cpu = allow_cpu
+        self._entered: list[Lease] = []
+
+    def __enter__(self) -> Lease:
+        name = self._name or sys._getframe(1).f_code.co_name
+        lease = open_lease(self._size, name, self._timeout, self._allow_cpu)
+        self._entered.append(lease)
+        return lease
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        lease = self._entered[-1]
+        if len(self._entered) > 1:
+            # Threads may share a request, and a generator may end on another than it began on.
+            thread = threading.get_ident()
+            lease = next((x for x in self._entered[::-1] if x._thread == thread), lease)
+        self._entered.remove(lease)
+        close_lease(lease, error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LeaseRequest, (self._size, self._timeout, self._name, self._allow_cpu)
+
+    def __call__(self, function: F) -> F:
+        import inspect
+
+        if hasattr(function, "evalType"):
+            raise TypeError("Put @gpu_lease below @udf or @pandas_udf, so that it runs in the task")
+        asynchronous = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        if asynchronous or inspect.isclass(function) or not callable(function):
+            raise TypeError(f"gpu_lease decorates functions and generators, not {function!r}")
+        name = self._name or getattr(function, "__name__", type(function).__name__)
+        # Spark pickles the wrappers by value, so they refer to nothing but these.
+        request = functools.partial(LeaseRequest, self._size, self._timeout, name, self._allow_cpu)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            with request():
+                return (yield from function(*args, **kwargs))
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with request():
+                result = function(*args, **kwargs)
+            return _leased_if_lazy(request(), result)
+
+        wrapper = functools.wraps(function)(
+            generator if inspect.isgeneratorfunction(function) else plain
+        )
+        # Spark counts a UDF's arguments with getfullargspec, which ignores __wrapped__.
+        wrapper.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        return cast(F, wrapper)
+
+
+def _leased_if_lazy(request: LeaseRequest, result: Any) -> Any:
+    """A function that returns a generator does its work later, so that needs the lease too."""
+
+    def iterate(items: Iterable[Any]) -> Generator[Any, Any, Any]:
+        with request:
+            return (yield from items)
+
+    return iterate(result) if isinstance(result, (GeneratorType, map)) else result

@@ -1,0 +1,185 @@
+"""An open lease, and how one is opened and closed."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from typing import NamedTuple
+
+from gpu_arbiter import _task
+from gpu_arbiter._errors import LeaseTooLargeError, NoGpuError
+from gpu_arbiter._grant import Grant, Size
+from gpu_arbiter.allocators import Cap, cap_for
+
+MIB = 1 << 20
+
+
+class _Gpu(NamedTuple):
+    """Where a lease lives. It has no grant outside a task, and no cap in force without a GPU."""
+
+    ordinal: int | None
+    uuid: str | None
+    cap: Cap
+    grant: Grant | None = None
+    total_bytes: int = 0
+
+
+class Lease:
+    """A slice of GPU memory, as ``with gpu_lease(...) as lease`` yields it.
+
+    Attributes:
+        name: Its name in errors and in ``status``.
+        mb: The size granted, in MiB.
+        device: The GPU's CUDA ordinal in this process, or ``None`` without a GPU.
+        uuid: The GPU's UUID, or ``None`` without a GPU.
+    """
+
+    def __init__(self, name: str, size_bytes: int, gpu: _Gpu) -> None:
+        self.name = name
+        self.mb = size_bytes // MIB
+        self.device = gpu.ordinal
+        self.uuid = gpu.uuid
+        self._gpu = gpu
+        self._thread = threading.get_ident()
+        self._block = gpu.cap.enter(size_bytes)
+
+    @property
+    def enforced(self) -> tuple[str, ...]:
+        """The libraries capped right now. Others are admitted on the lease's word alone."""
+        return self._gpu.cap.enforced() if self in _open else ()
+
+    @property
+    def peak_mb(self) -> int:
+        """The most that this process's allocators were seen to hold during the block."""
+        return -(-self._gpu.cap.peak_bytes(self._block) // MIB)
+
+    def __repr__(self) -> str:
+        return f"Lease(name={self.name!r}, mb={self.mb}, device={self.device})"
+
+
+_open: list[Lease] = []
+_gpus: dict[int, _Gpu] = {}
+_warned = False
+
+
+def current_lease() -> Lease | None:
+    """The innermost lease that this thread has open, or ``None``."""
+    return next(reversed(_of_this_thread()), None)
+
+
+def _of_this_thread() -> list[Lease]:
+    thread = threading.get_ident()
+    return [lease for lease in _open[:] if lease._thread == thread]
+
+
+def open_lease(size: Size, name: str, timeout: float | None, allow_cpu: bool) -> Lease:
+    ticket = _task.current_ticket()
+    try:
+        gpu = _gpu_outside_task() if ticket is None else _gpu_of_task(ticket)
+    except NoGpuError as error:
+        if not allow_cpu:
+            raise NoGpuError(
+                f"{name} asked for a GPU lease, but {error}. Pass allow_cpu=True to run without a "
+                "GPU, or set spark.gpuArbiter.deviceMemory for a dry run or unified memory."
+            ) from None
+        gpu = _Gpu(None, None, cap_for(None))
+
+    if ticket is None or gpu.grant is None:
+        left_bytes = max(0, gpu.total_bytes - gpu.cap.limit_bytes) // MIB * MIB
+        size_bytes = size if isinstance(size, int) else left_bytes
+    else:
+        size_bytes = gpu.grant.take_if_granted(ticket.token, size) or 0
+        if not size_bytes:
+            if isinstance(size, int):
+                _check_held(gpu.cap, name, size)
+            nested = sum(other.mb for other in _of_this_thread() if other._gpu is gpu) * MIB
+            size_bytes = gpu.grant.ask(ticket.token, size, name, nested, timeout)
+    try:
+        _check_held(gpu.cap, name, size_bytes)
+        lease = Lease(name, size_bytes, gpu)
+    except BaseException:
+        if gpu.grant is not None:
+            gpu.grant.give_back(size_bytes)
+        raise
+    _open.append(lease)
+    return lease
+
+
+def close_lease(lease: Lease, error: BaseException | None) -> None:
+    if lease not in _open:  # It was opened before a fork.
+        return
+    gpu = lease._gpu
+    _open.remove(lease)
+    try:
+        if error is not None:
+            _name_in_error(lease, error)
+        gpu.cap.leave(lease._block)
+    finally:
+        if gpu.grant is not None:
+            gpu.grant.give_back(lease._block.size_bytes)
+
+
+def _check_held(cap: Cap, name: str, size_bytes: int) -> None:
+    held_bytes = cap.shrink_to(cap.limit_bytes + size_bytes)
+    if held_bytes > cap.limit_bytes + size_bytes:
+        held_mb = -(-held_bytes // MIB)
+        raise LeaseTooLargeError(
+            f"{name} asked for {size_bytes // MIB} MiB, but this process still holds {held_mb} MiB "
+            f"on the GPU, and a lease counts that too.\n  Ask for more than "
+            f"{held_mb - cap.limit_bytes // MIB} MiB, or free what earlier code kept."
+        )
+
+
+def _name_in_error(lease: Lease, error: BaseException) -> None:
+    """Rewrites ``args``: notes print only from Python 3.11, and Spark drops ``__cause__``."""
+    cap = lease._gpu.cap
+    text = cap.out_of_memory_text(error)
+    if text is not None and "GPU lease" not in text:
+        total_mb = cap.limit_bytes // MIB
+        others = f" ({total_mb} MiB with the other open leases)" if total_mb != lease.mb else ""
+        error.args = (
+            f"{text}\n  This was inside GPU lease '{lease.name}' of {lease.mb} MiB{others}. "
+            "Ask for more, or hold less at once.",
+        )
+
+
+def _gpu_of_task(ticket: _task.Ticket) -> _Gpu:
+    if ticket.no_gpu is not None:
+        raise NoGpuError(ticket.no_gpu)
+    if ticket.port not in _gpus:
+        from gpu_arbiter import _cuda
+
+        ordinal = _cuda.ordinal_of(ticket)
+        cap = cap_for(ordinal)
+        _gpus.setdefault(ticket.port, _Gpu(ordinal, ticket.uuid, cap, Grant(ticket.port, cap)))
+    return _gpus[ticket.port]
+
+
+def _gpu_outside_task() -> _Gpu:
+    from gpu_arbiter import _cuda
+
+    global _warned
+    if not _warned and _task.spark_is_running():
+        _warned = True
+        warnings.warn(
+            "gpu_lease was entered outside a Spark task. It caps this process, but reserves "
+            "nothing on an executor.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    device = _cuda.current_device()
+    if device is None:
+        raise NoGpuError(f"CUDA finds no GPU on host {os.uname().nodename}")
+    return _Gpu(device.ordinal, device.uuid, cap_for(device.ordinal), None, device.total_bytes)
+
+
+def _forget_parent() -> None:
+    for gpu in _gpus.values():
+        if gpu.grant is not None:
+            gpu.grant.forget()
+    _gpus.clear()
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

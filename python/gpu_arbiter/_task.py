@@ -1,0 +1,82 @@
+"""What this process can tell about the Spark task that it is running."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from gpu_arbiter._errors import ArbiterUnavailableError
+from gpu_arbiter._wire import PROTOCOL
+
+_TICKET_PROPERTY = "gpuArbiter.ticket"
+
+
+class Ticket(NamedTuple):
+    """How a task reaches its GPU's arbiter, or why it has no GPU."""
+
+    no_gpu: str | None
+    port: int
+    token: str
+    uuid: str | None
+    ordinal: int | None
+    visible_devices: str | None
+
+    def __repr__(self) -> str:
+        # Tracebacks can show local variables, and the token must stay out of logs.
+        return f"Ticket(port={self.port}, uuid={self.uuid})"
+
+
+def current_ticket() -> Ticket | None:
+    """The running task's ticket, or ``None`` outside a task."""
+    module = sys.modules.get("pyspark.taskcontext")
+    context = module and module.TaskContext.get()
+    return _parse(context.getLocalProperty(_TICKET_PROPERTY)) if context else None
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(text: str | None) -> Ticket:
+    if text is None:
+        raise ArbiterUnavailableError(
+            "This task's executor is not serving leases. Put the jar that `gpu-arbiter jar` prints "
+            "in --jars and gpuarbiter.GpuArbiterPlugin first in spark.plugins, or build the "
+            "session with gpu_arbiter.configure(). If you have, the driver's log says what failed."
+        )
+    fields = json.loads(text)
+    if fields["protocol"] != PROTOCOL:
+        raise ArbiterUnavailableError(
+            f"The Python client in {os.path.dirname(__file__)} speaks protocol {PROTOCOL}, but the "
+            f"jar speaks {fields['protocol']}. Use the jar that `gpu-arbiter jar` prints, and "
+            "remove other versions of spark-gpu-arbiter from the workers."
+        )
+    keys = ("noGpu", "port", "token", "uuid", "ordinal", "visibleDevices")
+    return Ticket(*map(fields.get, keys))
+
+
+def spark_is_running() -> bool:
+    """Whether this process is a Spark driver or worker."""
+    context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
+    driver = getattr(context, "_active_spark_context", None) is not None
+    return driver or "PYTHON_WORKER_FACTORY_SECRET" in os.environ
+
+
+def parked() -> bool:
+    """Whether a thread is in PySpark's own code, reading input or writing output.
+
+    A worker that is parked and uses no CPU waits on its task. One that sleeps in a UDF, or waits
+    for a GPU or a server, will go on by itself.
+    """
+    return any(_package(frame) == "pyspark" for frame in sys._current_frames().values())
+
+
+def _package(frame: FrameType | None) -> str:
+    """The package whose code is running, looking through the I/O libraries that it calls."""
+    while frame is not None:
+        package: str = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("socket", "pyarrow"):
+            return package
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,64 @@
+"""What a cap needs from one library."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from types import ModuleType
+
+
+class Allocator(abc.ABC):
+    """One library's memory on one device. Any thread may call, but only one at a time.
+
+    Args:
+        module: The library, fully imported.
+        device: The CUDA ordinal.
+        make_room: To be called when an allocation of so many bytes meets the limit. It returns
+            true if the limit has moved, so that the allocation should be tried again.
+    """
+
+    def __init__(
+        self, module: ModuleType, device: int, make_room: Callable[[Allocator, int], bool]
+    ) -> None:
+        self.name = module.__name__
+        self._module = module
+        self._device = device
+        self._make_room = make_room
+
+    @abc.abstractmethod
+    def enter(self, shared: bool) -> None:
+        """Makes the device current and puts the limit's hooks in place, as a block starts.
+
+        ``shared`` says that other libraries are under the same cap.
+        """
+
+    @abc.abstractmethod
+    def enforced(self) -> bool:
+        """Whether the library's allocations come under its own limit now."""
+
+    def routes_to(self) -> str | None:
+        """The library through which it allocates instead, if any."""
+        return None
+
+    @abc.abstractmethod
+    def set_limit(self, limit_bytes: int | None) -> None:
+        """Limits what it holds, which is no more than this. ``None`` lifts the limit."""
+
+    @abc.abstractmethod
+    def held_bytes(self) -> int:
+        """What it has on the device."""
+
+    def live_bytes(self) -> int:
+        """The part of that which ``flush`` is sure to leave."""
+        return self.held_bytes()
+
+    def take_peak_bytes(self) -> int:
+        """The most that it is known to have held since the last call."""
+        return self.held_bytes()
+
+    def flush(self) -> None:  # noqa: B027
+        """Gives its cache back to the device."""
+
+    @abc.abstractmethod
+    def out_of_memory_text(self, error: BaseException) -> str | None:
+        """The message to show, if ``error`` is the library's out-of-memory error."""

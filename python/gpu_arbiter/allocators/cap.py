@@ -1,0 +1,218 @@
+"""One limit for all of a process's GPU libraries on one device."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import threading
+import warnings
+from types import ModuleType
+
+from gpu_arbiter.allocators.base import Allocator
+from gpu_arbiter.allocators.cupy import CupyAllocator
+from gpu_arbiter.allocators.imports import ImportWatcher, imported
+from gpu_arbiter.allocators.rmm import RmmAllocator
+
+LIBRARIES: dict[str, type[Allocator]] = {"cupy": CupyAllocator, "rmm": RmmAllocator}
+
+# An allocation may hold a lock of its library's that the cap's holder needs.
+_LOCK_TIMEOUT_S = 10
+
+
+class Block:
+    """One open lease, as the cap sees it."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        self.peak_bytes = 0
+
+
+class Cap:
+    """Holds the libraries together to the sum of the open leases. With none open, it is off.
+
+    Each library enforces a limit of its own, and the limits add up to the cap. One that meets its
+    limit has the others empty their caches and hand over their unused room, so an allocation fails
+    only if the libraries together are out of room.
+    """
+
+    def __init__(self, device: int | None) -> None:
+        self.limit_bytes = 0
+        self._device = device
+        self._blocks: list[Block] = []
+        # The last has the spare room.
+        self._allocators: list[Allocator] = []
+        self._limits: dict[Allocator, int] = {}
+        self._untried = set(LIBRARIES if device is not None else ())
+        self._lock = threading.RLock()
+        self._moves = 0
+        self._seen = threading.local()
+
+    def enter(self, size_bytes: int) -> Block:
+        with self._lock:
+            if self._blocks:
+                self._note_peak()
+            block = Block(size_bytes)
+            self._share(self.limit_bytes + size_bytes)
+            self._blocks.append(block)
+            self.limit_bytes += size_bytes
+            return block
+
+    def leave(self, block: Block) -> None:
+        with self._lock:
+            self._note_peak()
+            self._blocks.remove(block)
+            self.limit_bytes -= block.size_bytes
+            self._share(self.limit_bytes)
+
+    def shrink_to(self, limit_bytes: int) -> int:
+        """Prepares a block, frees what it must to get under the limit, and returns what is held."""
+        with self._lock:
+            for module in filter(None, map(imported, sorted(self._untried))):
+                self._attach(module)
+            self._enter_all()
+            if (held := self._held_bytes()) <= limit_bytes or (
+                held := self._flush()
+            ) <= limit_bytes:
+                return held
+        gc.collect()
+        with self._lock:
+            return self._flush()
+
+    def trim(self) -> None:
+        """Gives back caches that the open leases do not cover."""
+        with self._lock:
+            if self._held_bytes() > self.limit_bytes:
+                self._flush()
+            if self._blocks and sum(self._limits.values()) > self.limit_bytes:
+                self._share(self.limit_bytes)
+
+    def usage(self) -> tuple[int, int]:
+        """The bytes held, and those of them that are not cache."""
+        with self._lock:
+            return self._held_bytes(), sum(a.live_bytes() for a in self._allocators)
+
+    def enforced(self) -> tuple[str, ...]:
+        with self._lock:
+            direct = {a.name for a in self._allocators if a.enforced()}
+            return tuple(
+                sorted(direct | {a.name for a in self._allocators if a.routes_to() in direct})
+            )
+
+    def peak_bytes(self, block: Block) -> int:
+        with self._lock:
+            if block in self._blocks:
+                self._note_peak()
+            return block.peak_bytes
+
+    def out_of_memory_text(self, error: BaseException) -> str | None:
+        return next(filter(None, (a.out_of_memory_text(error) for a in self._allocators)), None)
+
+    def on_import(self, module: ModuleType) -> None:
+        with self._lock:
+            if self._blocks and module.__name__ in self._untried:
+                self._attach(module)
+                self._enter_all()
+                self._share(self.limit_bytes)
+
+    def forget(self) -> None:
+        """For a forked child, whose own leases start from nothing."""
+        self._lock = threading.RLock()
+        self._blocks = []
+        self.limit_bytes = 0
+
+    def _attach(self, module: ModuleType) -> None:
+        assert self._device is not None
+        self._untried.discard(module.__name__)
+        try:
+            allocator = LIBRARIES[module.__name__](module, self._device, self._make_room)
+            allocator.enter(shared=bool(self._allocators))
+        except Exception as error:
+            message = f"GPU leases cannot cap {module.__name__} in this process: {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        else:
+            self._allocators.append(allocator)
+
+    def _enter_all(self) -> None:
+        for allocator in self._allocators:
+            allocator.enter(shared=len(self._allocators) > 1)
+
+    def _held_bytes(self) -> int:
+        return sum(allocator.held_bytes() for allocator in self._allocators)
+
+    def _flush(self) -> int:
+        self._note_peak()
+        for allocator in self._allocators:
+            allocator.flush()
+        return self._held_bytes()
+
+    def _note_peak(self) -> None:
+        # The libraries' peaks need not coincide, and one may date from before the block.
+        peak = sum(allocator.take_peak_bytes() for allocator in self._allocators)
+        peak = min(peak, max(self.limit_bytes, self._held_bytes()))
+        for block in self._blocks:
+            block.peak_bytes = max(block.peak_bytes, peak)
+
+    def _share(self, limit_bytes: int, wanted_bytes: int | None = None) -> None:
+        """Gives the last library all spare room, or what it wants and a fair part of the rest."""
+        if not limit_bytes:
+            self._limits = {}
+            for allocator in self._allocators:
+                allocator.set_limit(None)
+        elif self._allocators:
+            *others, last = self._allocators
+            limits = {allocator: allocator.held_bytes() for allocator in self._allocators}
+            spare = max(0, limit_bytes - sum(limits.values()))
+            rest = 0 if wanted_bytes is None else max(0, spare - wanted_bytes)
+            for allocator in others:
+                limits[allocator] += rest // len(limits)
+                spare -= rest // len(limits)
+            limits[last] += spare
+            for allocator, allocator_bytes in limits.items():
+                allocator.set_limit(allocator_bytes)
+            self._limits = limits
+
+    def _make_room(self, needy: Allocator, size_bytes: int) -> bool:
+        if not self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
+            return False
+        try:
+            before = self._limits.get(needy)
+            # Both libraries round an allocation up, by less than this.
+            wanted_bytes = size_bytes + 512
+            if self._held_bytes() + wanted_bytes > self.limit_bytes:
+                self._flush()
+            self._allocators = [a for a in self._allocators if a is not needy] + [needy]
+            self._share(self.limit_bytes, wanted_bytes)
+            self._moves += before is not None and self._limits[needy] > before
+            # Another thread may have moved the limit after this allocation met it.
+            retry = getattr(self._seen, "moves", 0) != self._moves
+            self._seen.moves = self._moves
+            return retry
+        finally:
+            self._lock.release()
+
+
+_caps: dict[int | None, Cap] = {}
+
+
+def cap_for(device: int | None) -> Cap:
+    """The process's cap on a CUDA device. That of ``None`` caps nothing."""
+    if device not in _caps:
+        if _watcher not in sys.meta_path:
+            sys.meta_path.insert(0, _watcher)
+        _caps.setdefault(device, Cap(device))
+    return _caps[device]
+
+
+def _on_import(module: ModuleType) -> None:
+    for cap in list(_caps.values()):
+        cap.on_import(module)
+
+
+def _forget_parent() -> None:
+    for cap in _caps.values():
+        cap.forget()
+
+
+_watcher = ImportWatcher(LIBRARIES, _on_import)
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+
+import cloudpickle
+import pytest
+
+from simgpu import Host
+from support.sessions import ROOT, Sessions, environment
+from support.work import Signals
+
+
+@pytest.fixture(scope="module", autouse=True)
+def pickle_helpers_by_value(request):
+    """Other processes cannot import a test module."""
+    import pyspark.cloudpickle
+
+    cloudpickle.register_pickle_by_value(request.module)
+    pyspark.cloudpickle.register_pickle_by_value(request.module)
+
+
+@pytest.fixture(scope="session")
+def jvm_sessions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spark")
+    sessions = Sessions(Host(folder), folder)
+    yield sessions
+    sessions.stop()
+
+
+@pytest.fixture
+def sessions(jvm_sessions):
+    """Starts Spark sessions on an idle simulated T4."""
+    jvm_sessions.reset()
+    yield jvm_sessions
+    print(jvm_sessions.log()[-6000:])
+    jvm_sessions.stop()
+
+
+@pytest.fixture
+def signals(tmp_path_factory):
+    return Signals(tmp_path_factory.mktemp("signals"))
+
+
+@pytest.fixture
+def host(tmp_path_factory):
+    """An idle simulated T4 for processes that the test starts itself."""
+    return Host(tmp_path_factory.mktemp("host"))
+
+
+@pytest.fixture
+def on_gpu(host):
+    """Runs a function, asserts and all, in a new Python on the simulated host, without Spark."""
+
+    def run(function, **variables):
+        env = os.environ | environment(host) | variables
+        env["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'python'}"
+        code = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
+        job = cloudpickle.dumps(function)
+        subprocess.run([sys.executable, "-c", code], input=job, env=env, check=True, timeout=120)
+
+    return run

@@ -1,0 +1,1 @@
+"""What tests share. Spark's workers import `support.work` too."""

@@ -1,0 +1,81 @@
+"""What test UDFs do on the GPU, and how they meet the test and one another."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+
+from gpu_arbiter import gpu_lease
+
+MIB = 1 << 20
+
+
+def allocate(mb, library="cupy"):
+    if library == "rmm":
+        import rmm
+
+        return rmm.DeviceBuffer(size=mb * MIB)
+    import cupy
+
+    return cupy.empty(mb * MIB, "uint8")
+
+
+@contextlib.contextmanager
+def holding(mb, **options):
+    """A lease that is really filled, so the card runs out if it was granted wrongly."""
+    with gpu_lease(mb, **options) as lease:
+        arrays = [allocate(lease.mb)]
+        try:
+            yield lease
+        finally:
+            arrays.clear()
+
+
+def hold(mb, seconds, **options):
+    """Fills a lease for a while, and returns when it was inside."""
+    with holding(mb, **options):
+        entered = time.time()
+        time.sleep(seconds)
+        return entered, time.time()
+
+
+def most_at_once(spans):
+    return max(sum(a <= start < b for a, b in spans) for start, _ in spans)
+
+
+def eventually(condition, timeout_s=60):
+    """Polls until `condition()` is true, and returns it."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{condition} stayed false for {timeout_s} s")
+        time.sleep(0.03)
+    return value
+
+
+class Signals:
+    """Named events that cross processes, as files in a folder."""
+
+    def __init__(self, folder):
+        self._folder = Path(folder)
+
+    def set(self, name, value=None):
+        scratch = self._folder / f".{name}.{os.getpid()}"
+        scratch.write_text(json.dumps(value))
+        scratch.rename(self._folder / name)
+
+    def is_set(self, name):
+        return (self._folder / name).exists()
+
+    def count(self, prefix):
+        return len(list(self._folder.glob(f"{prefix}*")))
+
+    def wait(self, name, timeout_s=90):
+        eventually(lambda: self.is_set(name), timeout_s)
+        return json.loads((self._folder / name).read_text())
+
+    def meet(self, name, member, members):
+        """Returns once so many different members have called it."""
+        self.set(f"{name}-{member}")
+        eventually(lambda: self.count(f"{name}-") >= members)

@@ -61,7 +61,7 @@ $(call JAR,%): $(SOURCES)
 build/venv.done: $(wildcard tests/requirements*.txt)
 	$(PYTHON) -m venv build/venv
 	$(BIN)/pip install -q pip==26.3.1
-	$(BIN)/pip install -q -r tests/requirements.txt
+	$(BIN)/pip install -q $(addprefix -r ,$^)
 	touch $@
 
 build/pyspark/%.done: | build/venv.done

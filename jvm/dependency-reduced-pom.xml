@@ -135,7 +135,7 @@
         <configuration>
           <scala>
             <scalafmt>
-              <version>3.8.3</version>
+              <version>3.8.1</version>
               <file>${project.basedir}/.scalafmt.conf</file>
             </scalafmt>
           </scala>

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+
 from simgpu import Card, Host
 
 PRELUDE = """

@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MAX_MB = 1 << 29
 _MAX_TIMEOUT_S = 1e9
+_MAX_NAME_LENGTH = 200
 
 
 @overload
@@ -113,7 +114,7 @@ class LeaseRequest:
 
     def __enter__(self) -> Lease:
         name = self._name or sys._getframe(1).f_code.co_name
-        lease = open_lease(self._size, name, self._timeout, self._allow_cpu)
+        lease = open_lease(self._size, name[:_MAX_NAME_LENGTH], self._timeout, self._allow_cpu)
         self._entered.append(lease)
         return lease
 

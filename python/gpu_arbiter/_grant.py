@@ -32,6 +32,8 @@ _TIMEOUT_SLACK_S = 10.0
 # A busy server drops connections that have yet to speak.
 _CONNECT_ATTEMPTS = 3
 
+_MAX_NAMES = 100
+
 
 class _Request:
     def __init__(self, number: int) -> None:
@@ -61,6 +63,8 @@ class Grant:
         self._requests = 0
         # What "all" and "share" came to in this task, by the leases that were open around them.
         self._resolved: dict[tuple[Size, int], int] = {}
+        self._peaks: dict[str, tuple[int, int, int]] = {}
+        self._reused = "SPARK_REUSE_WORKER" in os.environ
         # Reentrant, since garbage collection can close a generator's lease at any point.
         self._lock = threading.RLock()
         # Held for a whole wait: a process has one request at a time.
@@ -102,6 +106,14 @@ class Grant:
             f"{name} got no lease from its executor: {answer['message']}. See the executor's log."
         )
 
+    def note_peak(self, name: str, size_bytes: int, peak_bytes: int, failed: bool) -> None:
+        """Keeps a block's figures for the executor's next survey, unless that may be too late."""
+        with self._lock:
+            blocks, asked, peak = self._peaks.get(name, (0, 0, 0))
+            self._peaks[name] = blocks + 1, max(asked, size_bytes), max(peak, peak_bytes)
+            if failed or not self._reused or len(self._peaks) > _MAX_NAMES:
+                self._send_peaks()
+
     def give_back(self, size_bytes: int) -> None:
         with self._lock:
             self._inside_bytes -= size_bytes
@@ -134,7 +146,7 @@ class Grant:
                 token=token,
                 pid=os.getpid(),
                 id=request.number,
-                name=name[:200],
+                name=name,
                 size=size,
                 nested=nested,
                 timeoutMs=None if timeout is None else int(timeout * 1000),
@@ -159,6 +171,10 @@ class Grant:
                 return
             if message["type"] == "recall":
                 self._report()
+                return
+            if message["type"] == "survey":
+                self._send_peaks()
+                connection.send({"type": "surveyed"})
                 return
             if message["type"] == "goodbye":
                 self._connection = self._token = None
@@ -186,6 +202,13 @@ class Grant:
             waiting=self._request is not None,
             parked=_task.parked(),
         )
+
+    def _send_peaks(self) -> None:
+        peaks, self._peaks = self._peaks, {}
+        for name, (blocks, asked, peak) in peaks.items():
+            if self._connection is not None:
+                figures = {"blocks": blocks, "asked": asked, "peak": peak}
+                self._connection.send({"type": "peak", "name": name, **figures})
 
     def _send(self, **message: object) -> None:
         self._grant_bytes = self._inside_bytes

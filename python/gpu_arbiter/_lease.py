@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import warnings
@@ -30,19 +31,28 @@ class Lease:
 
     Attributes:
         name: Its name in errors and in ``status``.
-        mb: The size granted, in MiB.
-        device: The GPU's CUDA ordinal in this process, or ``None`` without a GPU.
-        uuid: The GPU's UUID, or ``None`` without a GPU.
     """
 
     def __init__(self, name: str, size_bytes: int, gpu: _Gpu) -> None:
         self.name = name
-        self.mb = size_bytes // MIB
-        self.device = gpu.ordinal
-        self.uuid = gpu.uuid
         self._gpu = gpu
         self._thread = threading.get_ident()
         self._block = gpu.cap.enter(size_bytes)
+
+    @property
+    def mb(self) -> int:
+        """The size granted, in MiB."""
+        return self._block.size_bytes // MIB
+
+    @property
+    def device(self) -> int | None:
+        """The GPU's CUDA ordinal in this process, or ``None`` without a GPU."""
+        return self._gpu.ordinal
+
+    @property
+    def uuid(self) -> str | None:
+        """The GPU's UUID, or ``None`` without a GPU."""
+        return self._gpu.uuid
 
     @property
     def enforced(self) -> tuple[str, ...]:
@@ -56,6 +66,29 @@ class Lease:
 
     def __repr__(self) -> str:
         return f"Lease(name={self.name!r}, mb={self.mb}, device={self.device})"
+
+
+class _IdleLease(Lease):
+    """A lease under ``mode=off``. It looks for the current GPU only if it is asked about it."""
+
+    def __init__(self, name: str, size: Size) -> None:
+        super().__init__(name, size if isinstance(size, int) else 0, _Gpu(None, None, Cap(None)))
+
+    @functools.cached_property
+    def _found(self) -> _Gpu:
+        return _current_gpu() or self._gpu
+
+    @property
+    def mb(self) -> int:
+        return super().mb or self._found.total_bytes // MIB
+
+    @property
+    def device(self) -> int | None:
+        return self._found.ordinal
+
+    @property
+    def uuid(self) -> str | None:
+        return self._found.uuid
 
 
 _open: list[Lease] = []
@@ -75,6 +108,9 @@ def _of_this_thread() -> list[Lease]:
 
 def open_lease(size: Size, name: str, timeout: float | None, allow_cpu: bool) -> Lease:
     ticket = _task.current_ticket()
+    if ticket is not None and ticket.mode == "off":
+        _open.append(lease := _IdleLease(name, size))
+        return lease
     try:
         gpu = _gpu_outside_task() if ticket is None else _gpu_of_task(ticket)
     except NoGpuError as error:
@@ -97,13 +133,13 @@ def open_lease(size: Size, name: str, timeout: float | None, allow_cpu: bool) ->
             size_bytes = gpu.grant.ask(ticket.token, size, name, nested, timeout)
     try:
         _check_held(gpu.cap, name, size_bytes)
-        lease = Lease(name, size_bytes, gpu)
+        opened = Lease(name, size_bytes, gpu)
     except BaseException:
         if gpu.grant is not None:
             gpu.grant.give_back(size_bytes)
         raise
-    _open.append(lease)
-    return lease
+    _open.append(opened)
+    return opened
 
 
 def close_lease(lease: Lease, error: BaseException | None) -> None:
@@ -117,7 +153,9 @@ def close_lease(lease: Lease, error: BaseException | None) -> None:
         gpu.cap.leave(lease._block)
     finally:
         if gpu.grant is not None:
-            gpu.grant.give_back(lease._block.size_bytes)
+            block = lease._block
+            gpu.grant.note_peak(lease.name, block.size_bytes, block.peak_bytes, error is not None)
+            gpu.grant.give_back(block.size_bytes)
 
 
 def _check_held(cap: Cap, name: str, size_bytes: int) -> None:
@@ -152,13 +190,12 @@ def _gpu_of_task(ticket: _task.Ticket) -> _Gpu:
 
         ordinal = _cuda.ordinal_of(ticket)
         cap = cap_for(ordinal)
+        cap.observing = ticket.mode == "observe"
         _gpus.setdefault(ticket.port, _Gpu(ordinal, ticket.uuid, cap, Grant(ticket.port, cap)))
     return _gpus[ticket.port]
 
 
 def _gpu_outside_task() -> _Gpu:
-    from gpu_arbiter import _cuda
-
     global _warned
     if not _warned and _task.spark_is_running():
         _warned = True
@@ -168,9 +205,16 @@ def _gpu_outside_task() -> _Gpu:
             RuntimeWarning,
             stacklevel=4,
         )
-    device = _cuda.current_device()
-    if device is None:
+    if (gpu := _current_gpu()) is None:
         raise NoGpuError(f"CUDA finds no GPU on host {os.uname().nodename}")
+    return gpu
+
+
+def _current_gpu() -> _Gpu | None:
+    from gpu_arbiter import _cuda
+
+    if (device := _cuda.current_device()) is None:
+        return None
     return _Gpu(device.ordinal, device.uuid, cap_for(device.ordinal), None, device.total_bytes)
 
 

@@ -18,6 +18,7 @@ _TICKET_PROPERTY = "gpuArbiter.ticket"
 class Ticket(NamedTuple):
     """How a task reaches its GPU's arbiter, or why it has no GPU."""
 
+    mode: str | None
     no_gpu: str | None
     port: int
     token: str
@@ -52,7 +53,7 @@ def _parse(text: str | None) -> Ticket:
             f"jar speaks {fields['protocol']}. Use the jar that `gpu-arbiter jar` prints, and "
             "remove other versions of spark-gpu-arbiter from the workers."
         )
-    keys = ("noGpu", "port", "token", "uuid", "ordinal", "visibleDevices")
+    keys = ("mode", "noGpu", "port", "token", "uuid", "ordinal", "visibleDevices")
     return Ticket(*map(fields.get, keys))
 
 

@@ -49,6 +49,8 @@ class Host:
     ) -> None:
         self.path = Path(directory).resolve() / "simgpu.account"
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        # Hosts that exist side by side must not share UUIDs.
+        self._serial = uuid.uuid4().hex
         self._account = Account(self.path)
         self.reset(cards, **options)
 
@@ -80,7 +82,7 @@ class Host:
             raise ValueError(f"a host has at most {MAX_GPUS} cards and slices, not {len(keys)}")
         self._account.reset(
             Machine(
-                gpus=tuple(_describe(cards[card], card, mig) for card, mig in keys),
+                gpus=tuple(_describe(self._serial, cards[card], card, mig) for card, mig in keys),
                 cuda_order=tuple(order),
                 card_count=len(cards),
                 gpu_count=len(keys),
@@ -108,7 +110,7 @@ class Host:
 
     def uuid(self, card: int = 0, mig: int | None = None) -> str:
         self._gpu(card, mig)
-        return _uuid(card, mig)
+        return _uuid(self._serial, card, mig)
 
     def used_mb(self, card: int = 0, mig: int | None = None) -> int:
         """What processes hold, contexts included; not the driver's reserve."""
@@ -158,10 +160,10 @@ class Host:
         return self._account.usage(self._gpu(card, mig))
 
 
-def _describe(card: Card, index: int, mig: int | None) -> Gpu:
+def _describe(serial: str, card: Card, index: int, mig: int | None) -> Gpu:
     gpu = Gpu(
         name=card.name.encode(),
-        uuid=_uuid(index, mig).encode(),
+        uuid=_uuid(serial, index, mig).encode(),
         total_bytes=card.total_mb * MIB,
         reserved_bytes=card.reserved_mb * MIB,
         context_bytes=card.context_mb * MIB,
@@ -175,9 +177,9 @@ def _describe(card: Card, index: int, mig: int | None) -> Gpu:
     return gpu
 
 
-def _uuid(card: int, mig: int | None) -> str:
+def _uuid(serial: str, card: int, mig: int | None) -> str:
     kind = "GPU" if mig is None else "MIG"
-    return f"{kind}-{uuid.uuid5(uuid.NAMESPACE_OID, f'simgpu/{card}/{mig}')}"
+    return f"{kind}-{uuid.uuid5(uuid.NAMESPACE_OID, f'{serial}/{card}/{mig}')}"
 
 
 def _ceil_mb(size: int) -> int:

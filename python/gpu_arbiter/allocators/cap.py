@@ -38,6 +38,8 @@ class Cap:
 
     def __init__(self, device: int | None) -> None:
         self.limit_bytes = 0
+        # Under mode=observe the libraries are measured but never limited.
+        self.observing = False
         self._device = device
         self._blocks: list[Block] = []
         # The last has the spare room.
@@ -50,7 +52,7 @@ class Cap:
 
     def enter(self, size_bytes: int) -> Block:
         with self._lock:
-            if self._blocks:
+            if self._blocks or self.observing:
                 self._note_peak()
             block = Block(size_bytes)
             self._share(self.limit_bytes + size_bytes)
@@ -71,6 +73,8 @@ class Cap:
             for module in filter(None, map(imported, sorted(self._untried))):
                 self._attach(module)
             self._enter_all()
+            if self.observing:
+                return 0
             if (held := self._held_bytes()) <= limit_bytes or (
                 held := self._flush()
             ) <= limit_bytes:
@@ -94,7 +98,7 @@ class Cap:
 
     def enforced(self) -> tuple[str, ...]:
         with self._lock:
-            direct = {a.name for a in self._allocators if a.enforced()}
+            direct = {a.name for a in self._allocators if a.enforced() and not self.observing}
             return tuple(
                 sorted(direct | {a.name for a in self._allocators if a.routes_to() in direct})
             )
@@ -149,13 +153,14 @@ class Cap:
     def _note_peak(self) -> None:
         # The libraries' peaks need not coincide, and one may date from before the block.
         peak = sum(allocator.take_peak_bytes() for allocator in self._allocators)
-        peak = min(peak, max(self.limit_bytes, self._held_bytes()))
+        if not self.observing:
+            peak = min(peak, max(self.limit_bytes, self._held_bytes()))
         for block in self._blocks:
             block.peak_bytes = max(block.peak_bytes, peak)
 
     def _share(self, limit_bytes: int, wanted_bytes: int | None = None) -> None:
         """Gives the last library all spare room, or what it wants and a fair part of the rest."""
-        if not limit_bytes:
+        if not limit_bytes or self.observing:
             self._limits = {}
             for allocator in self._allocators:
                 allocator.set_limit(None)

@@ -21,7 +21,12 @@ object Gpu {
   /** Finds the GPU at a CUDA ordinal, or says why there is none. */
   def find(ordinal: Int, declaredBytes: Option[Long]): Either[String, Gpu] = {
     def declared(uuid: Option[String], why: String) = declaredBytes.toRight(why).map { bytes =>
-      Gpu("declared GPU", uuid.map("GPU-" + _), uuid.map(_ => ordinal), CardMemory(bytes, 0, bytes), None)
+      Gpu(
+        "declared GPU",
+        uuid.map("GPU-" + _),
+        uuid.map(_ => ordinal),
+        CardMemory(bytes, 0, bytes),
+        None)
     }
     attempt(Cuda.visibleUuids().lift(ordinal)) match {
       case Left(why) => declared(None, why)

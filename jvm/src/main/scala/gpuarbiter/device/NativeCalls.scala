@@ -16,7 +16,8 @@ private[device] final class NativeCalls(libraryName: String) {
     try Some(library.getFunction(function).invokeInt(arguments.map(_.asInstanceOf[AnyRef]).toArray))
     catch { case _: UnsatisfiedLinkError => None }
 
-  def succeeds(function: String, arguments: Any*): Boolean = status(function, arguments: _*).contains(0)
+  def succeeds(function: String, arguments: Any*): Boolean =
+    status(function, arguments: _*).contains(0)
 
   def call(function: String, arguments: Any*): Unit = status(function, arguments: _*) match {
     case Some(0) =>

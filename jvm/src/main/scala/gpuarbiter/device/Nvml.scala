@@ -32,8 +32,11 @@ final class NvmlDevice private[device] (nvml: NativeCalls, handle: Pointer, val 
     val records = new Memory(most * 24L)
     val readings = Iterator("_v3" -> 24L, "_v2" -> 24L, "" -> 16L).flatMap { case (version, size) =>
       val count = new IntByReference(most)
-      if (!nvml.succeeds(s"nvmlDeviceGetComputeRunningProcesses$version", handle, count, records)) None
-      else Some((0 until count.getValue).map(i => records.getInt(i * size) -> records.getLong(i * size + 8)))
+      if (!nvml.succeeds(s"nvmlDeviceGetComputeRunningProcesses$version", handle, count, records))
+        None
+      else
+        Some((0 until count.getValue).map(i =>
+          records.getInt(i * size) -> records.getLong(i * size + 8)))
     }
     // "Not available" reads as -1.
     if (readings.hasNext) readings.next().filter(_._2 > 0).toMap else Map.empty

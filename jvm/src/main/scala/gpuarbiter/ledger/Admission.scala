@@ -86,10 +86,11 @@ private[ledger] object Admission {
   private def payable(debts: List[Debt], roomBytes: Long): Boolean = {
     val open = debts.filter(_.needBytes > 0)
     var availableBytes = roomBytes - open.map(_.returnsBytes).sum
-    open.map(d => d.copy(d.needBytes.min(roomBytes - d.returnsBytes))).sortBy(_.needBytes).forall { d =>
-      val finishes = d.needBytes <= availableBytes
-      availableBytes += d.returnsBytes
-      finishes
+    open.map(d => d.copy(d.needBytes.min(roomBytes - d.returnsBytes))).sortBy(_.needBytes).forall {
+      d =>
+        val finishes = d.needBytes <= availableBytes
+        availableBytes += d.returnsBytes
+        finishes
     }
   }
 }

@@ -26,7 +26,11 @@ private[ledger] final class Task(val info: TaskInfo, val stage: Stage) {
   def barrier: Boolean = info.barrierTasks > 0
 }
 
-private[ledger] final class Request(val worker: Worker, val task: Task, val ask: Ask, val sinceMs: Long) {
+private[ledger] final class Request(
+    val worker: Worker,
+    val task: Task,
+    val ask: Ask,
+    val sinceMs: Long) {
 
   /** A younger request of another stage has been granted. */
   var passedOver = false
@@ -70,7 +74,7 @@ private[ledger] final class Worker(val pid: Int, var contextBytes: Long) {
 }
 
 /** The ledger's state, which the rules read. */
-private[ledger] final class Books(var split: Split) {
+private[ledger] final class Books(var split: Split, val observing: Boolean) {
   var nowMs = 0L
   var strangerBytes = 0L
 

@@ -64,6 +64,9 @@ object Event {
       parked: Boolean)
       extends Event
 
+  /** Blocks that have ended, for the statistics only. */
+  final case class Surveyed(leases: Map[String, LeaseStats]) extends Event
+
   final case class WorkerUsedCpu(pid: Int) extends Event
 
   /** The driver's figure for a process, read no earlier than `sinceMs`. */

@@ -67,11 +67,14 @@ private[ledger] final class Knots(view: View) {
   private def knot(parties: List[Party]): List[Party] = {
     var availableBytes = books.capacityBytes - parties.map(_.chargeBytes).sum
     val steps = parties.map(p => p -> p.requests.map(view.extraBytes).fold(Long.MaxValue)(_ min _))
-    val left = steps.sortBy(_._2).dropWhile { case (party, extraBytes) =>
-      val finishes = extraBytes <= availableBytes
-      availableBytes += party.chargeBytes
-      finishes
-    }.map(_._1)
+    val left = steps
+      .sortBy(_._2)
+      .dropWhile { case (party, extraBytes) =>
+        val finishes = extraBytes <= availableBytes
+        availableBytes += party.chargeBytes
+        finishes
+      }
+      .map(_._1)
     if (left.exists(p => p.requests.nonEmpty && !hopeless(p))) left.sortBy(_.info.id) else Nil
   }
 }

@@ -15,9 +15,12 @@ import gpuarbiter.ledger.Timing._
  * request ends in exactly one `Grant` or `Refuse`, so long as `Tick` keeps coming.
  *
  * @param place where this is, for messages: "executor 3 (Tesla T4)"
+ * @param observing keep the books, but grant every request at once
  */
-final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
-  private val books = new Books(split)
+final class Ledger(split: Split, place: String, stallTimeoutMs: Long, observing: Boolean = false) {
+  private val books = new Books(split, observing)
+  private val tally = new Tally(maxNames = 200)
+  private var counters = Counters()
   private val decisions = mutable.ListBuffer.empty[Decision]
 
   def handle(event: Event, nowMs: Long): List[Decision] = {
@@ -44,14 +47,25 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
   def snapshot: Snapshot = {
     val now = view
     val workers = now.workers.map { w =>
-      Snapshot.Account(w.pid, w.leaseName, w.task.map(_.info), w.grantBytes, w.heldBytes, w.chargeBytes)
+      Snapshot.Account(
+        w.pid,
+        w.leaseName,
+        w.task.map(_.info),
+        if (w.warm) w.contextBytes else 0,
+        w.grantBytes,
+        w.heldBytes,
+        w.chargeBytes)
     }
     val waiters = books.waiting.toList.map { r =>
       val waitedMs = books.elapsedMs(r.sinceMs)
       Snapshot.Waiter(r.worker.pid, r.ask.name, r.task.info, now.leaseBytes(r), waitedMs)
     }
-    Snapshot(books.split, books.strangerBytes, workers, waiters)
+    Snapshot(books.split, books.strangerBytes, workers, waiters, counters)
   }
+
+  /** The statistics gathered since the last call. */
+  def takeLeaseStats(): Map[String, LeaseStats] = try tally.toMap
+  finally tally.clear()
 
   private def view = new View(books)
 
@@ -65,6 +79,7 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
       books.workers.values.filter(_.task.exists(_.info.id == id)).foreach(noteWork)
     case Asked(pid, taskId, ask, usage) => enqueue(pid, taskId, ask, usage)
     case report: Reported => books.workers.get(report.pid).foreach(hear(_, report))
+    case Surveyed(leases) => leases.foreach { case (name, stats) => tally.add(name, stats) }
     case WorkerUsedCpu(pid) =>
       books.workers.get(pid).foreach { worker =>
         worker.activeMs = books.nowMs
@@ -76,6 +91,8 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
       books.workers.get(pid).foreach { worker =>
         cancel(worker, "its worker has exited")
         if (worker.chargeBytes > 0) books.progressMs = books.nowMs
+        if (worker.retiredMs != Never)
+          counters = counters.copy(retirements = counters.retirements + 1)
         books.workers -= pid
       }
     case Resized(newSplit, strangerBytes) =>
@@ -110,6 +127,7 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
 
   private def assign(worker: Worker, task: Option[Task]): Unit = if (worker.task != task) {
     worker.task = task
+    worker.retiredMs = Never
     worker.parked = false
     worker.idleSinceMs = books.nowMs
     worker.activeMs = books.nowMs
@@ -133,7 +151,9 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
         val request = new Request(worker, task, ask, books.nowMs)
         worker.request = Some(request)
         books.waiting += request
-        if (task.killed) cancel(worker, "its task was killed") else screen(request)
+        if (observing) grant(view, request)
+        else if (task.killed) cancel(worker, "its task was killed")
+        else screen(request)
     }
 
   /** Fails at once what can never be served, and learns the stage's needs from the rest. */
@@ -210,7 +230,7 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
 
   private def grant(now: View, request: Request): Unit = {
     import request.worker
-    assert(now.fits(request), s"${request.ask} does not fit in ${now.freeBytes} bytes")
+    assert(observing || now.fits(request), s"${request.ask} does not fit in ${now.freeBytes} bytes")
     val leaseBytes = now.leaseBytes(request)
     books.waiting.iterator.takeWhile(_ != request).foreach { older =>
       older.passedOver ||= older.task.stage != request.task.stage
@@ -223,6 +243,7 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
     worker.parked = false
     worker.activeMs = books.nowMs
     worker.recalledMs = Never
+    counters = counters.copy(grants = counters.grants + 1)
     decisions += Grant(worker.pid, request.ask.id, leaseBytes)
   }
 
@@ -240,6 +261,7 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
     Reclaim.recalls(books).foreach { worker =>
       worker.recallUnanswered = true
       worker.recalledMs = books.nowMs
+      counters = counters.copy(recalls = counters.recalls + 1)
       decisions += Recall(worker.pid)
     }
     val now = view
@@ -261,6 +283,7 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
       case Knots.FailPreempted(party) => fail(party, Refusal.Deadlock)(words.preemptedTooOften)
       case Knots.Preempt(party) =>
         party.tasks.foreach(_.preemptedMs = books.nowMs)
+        counters = counters.copy(preemptions = counters.preemptions + 1)
         decisions += Preempt(party.info.id, words.preemption)
       case Knots.Waive(request) => grant(now, request)
     }
@@ -271,10 +294,16 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long) {
 
   private def refuse(request: Request, refusal: Refusal, message: String): Unit = {
     close(request)
+    if (refusal != Refusal.Cancelled) counters = counters.copy(refusals = counters.refusals + 1)
     decisions += Refuse(request.worker.pid, request.ask.id, refusal, message)
   }
 
   private def close(request: Request): Unit = {
+    val waitedMs = books.elapsedMs(request.sinceMs)
+    if (waitedMs > 0) {
+      counters = counters.copy(waitMs = counters.waitMs + waitedMs)
+      tally.add(request.ask.name, LeaseStats(0, 0, 0, waitedMs))
+    }
     books.waiting -= request
     request.worker.request = None
   }

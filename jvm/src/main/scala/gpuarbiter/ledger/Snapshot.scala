@@ -5,16 +5,20 @@ final case class Snapshot(
     split: Split,
     strangerBytes: Long,
     workers: Seq[Snapshot.Account],
-    waiters: Seq[Snapshot.Waiter]) {
+    waiters: Seq[Snapshot.Waiter],
+    counters: Counters) {
 
   def chargeBytes: Long = workers.map(_.chargeBytes).sum
 }
 
 object Snapshot {
+  def idle(split: Split): Snapshot = Snapshot(split, 0, Nil, Nil, Counters())
+
   final case class Account(
       pid: Int,
       leaseName: String,
       task: Option[TaskInfo],
+      contextBytes: Long,
       grantBytes: Long,
       heldBytes: Long,
       chargeBytes: Long)

@@ -52,7 +52,8 @@ final case class Split(
   /** The subtraction that leaves Python's part. */
   def arithmetic: String = {
     val pool = if (pooled) "RAPIDS pool" else "kept for the JVM"
-    val parts = Seq(headroomBytes -> "headroom", jvmContextBytes -> "JVM context", jvmPoolBytes -> pool)
+    val parts =
+      Seq(headroomBytes -> "headroom", jvmContextBytes -> "JVM context", jvmPoolBytes -> pool)
     val taken = parts.collect { case (bytes, name) if bytes > 0 => s" - ${mib(bytes)} $name" }
     s"${mib(budgetBytes)} budget${taken.mkString}"
   }

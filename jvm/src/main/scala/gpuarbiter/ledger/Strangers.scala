@@ -14,7 +14,11 @@ object Strangers {
    * only bounds, and the last estimate stands while it lies between them: otherwise every grant
    * not yet allocated would hide a stranger of its own size.
    */
-  def estimate(usedBytes: Long, known: Seq[Known], listed: Map[Int, Long], lastBytes: Long): Long = {
+  def estimate(
+      usedBytes: Long,
+      known: Seq[Known],
+      listed: Map[Int, Long],
+      lastBytes: Long): Long = {
     val estimate = if (known.exists(k => listed.contains(k.pid))) {
       usedBytes - known.map(k => listed.getOrElse(k.pid, 0L).min(k.chargeBytes)).sum
     } else {

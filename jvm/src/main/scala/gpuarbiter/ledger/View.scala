@@ -51,7 +51,8 @@ private[ledger] final class View(val books: Books) {
     def room(partBytes: Long): Long = partBytes / request.task.info.barrierTasks.max(1) -
       request.worker.contextBytes - request.worker.grantBytes
     val now = room(books.capacityBytes) - siblings(request).map(_.chargeBytes).sum
-    wholeMiB(now.max(room(books.ceilingBytes).min(View.SmallestShareBytes))).max(MiB)
+    val most = if (books.observing) Long.MaxValue else room(books.ceilingBytes)
+    wholeMiB(now.max(most.min(View.SmallestShareBytes))).max(MiB)
   }
 
   /** The worker's context and leases, this one included. */

@@ -14,7 +14,8 @@ private[ledger] final class Wording(view: View, place: String) {
     message(
       s"${asked(r)}$around, but at most ${mib((split.pythonBytes - context).max(0))} MiB can be " +
         s"leased on $place:\n  ${split.arithmetic} - ${mib(context)} worker context.",
-      s"Ask for less, or ${split.remedy(context + nested + view.leaseBytes(r))}.")
+      s"Ask for less, or ${split.remedy(context + nested + view.leaseBytes(r))}."
+    )
   }
 
   def tooLargeTogether(r: Request, neededBytes: Long): String = {
@@ -24,7 +25,8 @@ private[ledger] final class Wording(view: View, place: String) {
     message(
       s"${asked(r)}, but $who need ${mib(neededBytes)} MiB at once, contexts included, and Python " +
         s"has ${mib(split.pythonBytes)} MiB on $place:\n  ${split.arithmetic}.",
-      s"Ask for less, $fewer, or ${split.remedy(neededBytes)}.")
+      s"Ask for less, $fewer, or ${split.remedy(neededBytes)}."
+    )
   }
 
   def timedOut(r: Request): String =
@@ -43,12 +45,14 @@ private[ledger] final class Wording(view: View, place: String) {
   def barrierKnot(r: Request): String = message(
     s"${asked(r)} on $place, but barrier stages each hold memory that another needs, and a " +
       "barrier task cannot be preempted.",
-    "Run the barrier stages one after another, or ask for less.")
+    "Run the barrier stages one after another, or ask for less."
+  )
 
   def preemptedTooOften(r: Request): String = message(
     s"${asked(r)} on $place, but every holder is waiting too, and its partition has already " +
       s"been restarted ${r.task.info.attempt} times.",
-    "Take one lease for all that the task needs, or run fewer tasks on each GPU.")
+    "Take one lease for all that the task needs, or run fewer tasks on each GPU."
+  )
 
   def cancelled(r: Request, why: String): String =
     message(s"${asked(r)} on $place, but $why.", "The lease itself needs no change.")
@@ -74,7 +78,9 @@ private[ledger] final class Wording(view: View, place: String) {
     val others = Seq(
       s"${rest.size} more workers" -> rest.map(_.chargeBytes).sum,
       "other processes" -> books.strangerBytes)
-    val all = named ++ others.collect { case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB" }
+    val all = named ++ others.collect {
+      case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB"
+    }
     s"Free: ${mib(view.freeBytes.max(0))} of ${mib(split.pythonBytes)} MiB. " +
       s"Holders: ${if (all.isEmpty) "none" else all.mkString(", ")}."
   }

@@ -23,7 +23,9 @@ private[spark] final class ClusterState {
     barrierWaits -= key
     val givingWay = state.barrierWait.filter { own =>
       barrierWaits(key) = (own, nowMs)
-      val fresh = barrierWaits.values.collect { case (wait, atMs) if nowMs - atMs < FreshMs => wait }
+      val fresh = barrierWaits.values.collect {
+        case (wait, atMs) if nowMs - atMs < FreshMs => wait
+      }
       BarrierWait.mustGiveWay(own, fresh.toList)
     }
     Verdict(givingWay.toSet[BarrierWait].flatMap(_.holding))

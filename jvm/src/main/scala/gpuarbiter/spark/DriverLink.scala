@@ -6,7 +6,7 @@ import org.apache.spark.api.plugin.PluginContext
 import org.slf4j.LoggerFactory
 
 import gpuarbiter.device.Gpu
-import gpuarbiter.ledger.{BarrierWait, Snapshot}
+import gpuarbiter.ledger.Snapshot
 import gpuarbiter.spark.Messages._
 
 /** An executor's line to the driver. A message that is lost is sent again or can be spared. */
@@ -29,13 +29,14 @@ private[spark] final class DriverLink(context: PluginContext) {
     send(Notice(text, warning = true))
   }
 
-  def state(gpu: Gpu, snapshot: Snapshot, barrierWait: Option[BarrierWait]): State =
-    State(executorId, host, gpu.name, gpu.uuid, snapshot, barrierWait)
+  def state(gpu: Gpu, snapshot: Snapshot): State =
+    State(executorId, host, gpu.name, gpu.uuid, snapshot, None, Map.empty)
 
   def send(message: Message): Unit = attempt(context.send(encode(message)))
 
   /** Blocks until the driver answers. */
-  def ask(message: Message): Option[Message] = attempt(Option(context.ask(encode(message))).map(decode)).flatten
+  def ask(message: Message): Option[Message] = attempt(
+    Option(context.ask(encode(message))).map(decode)).flatten
 
   private def attempt[T](call: => T): Option[T] =
     try Some(call)

@@ -22,9 +22,11 @@ final class DriverSide extends DriverPlugin {
       throw new SparkException(problems.mkString("spark-gpu-arbiter cannot start:\n  ", "\n  ", ""))
     }
     sparkContext = Some(sc)
-    new Optional("Python workers must have spark-gpu-arbiter installed", log.warn(_))(shipClient(sc, context))
+    new Optional("Python workers must have spark-gpu-arbiter installed", log.warn(_))(
+      shipClient(sc, context))
     sc.addSparkListener(new SparkListener {
-      override def onExecutorRemoved(event: SparkListenerExecutorRemoved): Unit = cluster.remove(event.executorId)
+      override def onExecutorRemoved(event: SparkListenerExecutorRemoved): Unit =
+        cluster.remove(event.executorId)
     })
     DriverSide.current = Some(cluster)
     util.Collections.emptyMap()
@@ -50,7 +52,11 @@ final class DriverSide extends DriverPlugin {
     require(jar.isFile, s"$jar is not a jar")
     val key = "spark.submit.pyFiles"
     sc.addFile(jar.getPath)
-    context.conf().set(key, (context.conf().getOption(key).filter(_.nonEmpty).toList :+ jar.getPath).mkString(","))
+    context
+      .conf()
+      .set(
+        key,
+        (context.conf().getOption(key).filter(_.nonEmpty).toList :+ jar.getPath).mkString(","))
   }
 }
 

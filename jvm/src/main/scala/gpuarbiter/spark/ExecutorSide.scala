@@ -43,17 +43,34 @@ private object ExecutorSide {
     private val ticketing = new Optional(s"Tasks on $name cannot take leases", driver.warn)
     private var service = Option.empty[GpuService]
 
-    private val plan: Either[String, (Gpu, Split)] = {
-      val address = Option(context.resources().get(settings.resourceName)).flatMap(_.addresses.headOption)
-      Gpu.find(address.fold(0)(_.toInt), settings.deviceMemoryBytes).map(gpu => gpu -> divide(gpu)).left.map { why =>
-        val text = s"$name on host ${driver.host} has no usable GPU: $why"
-        driver.info(text.capitalize)
-        text
-      }
+    private val plan: Either[String, (Gpu, Split)] =
+      if (settings.mode == Mode.Off) Left("the plugin is off") else findGpu()
+
+    new Optional(s"There will be no GPU metrics from $name", driver.warn)(
+      Metrics.register(context.metricRegistry(), () => snapshots))
+
+    private def snapshots: Seq[Snapshot] = synchronized(service)
+      .map(_.snapshot)
+      .orElse(plan.toOption.map { case (_, split) => Snapshot.idle(split) })
+      .toList
+
+    private def findGpu(): Either[String, (Gpu, Split)] = {
+      val address =
+        Option(context.resources().get(settings.resourceName)).flatMap(_.addresses.headOption)
+      Gpu
+        .find(address.fold(0)(_.toInt), settings.deviceMemoryBytes)
+        .map(gpu => gpu -> divide(gpu))
+        .left
+        .map { why =>
+          val text = s"$name on host ${driver.host} has no usable GPU: $why"
+          driver.info(text.capitalize)
+          text
+        }
     }
 
     def startTask(task: TaskContext): Unit = ticketing {
       val ticket = plan match {
+        case Left(_) if settings.mode != Mode.Enforce => Protocol.offTicket
         case Left(why) => Protocol.noGpuTicket(why)
         case Right((gpu, split)) => serviceFor(gpu, split).admit(task, tasks.describe(task))
       }
@@ -65,19 +82,22 @@ private object ExecutorSide {
     private def place(gpu: Gpu) = s"$name (${gpu.name})"
 
     private def divide(gpu: Gpu): Split = {
-      val split = settings.split(gpu.atStart)
-      context.conf().setAll(settings.rapidsSettings(split, gpu.atStart))
+      val enforcing = settings.mode == Mode.Enforce
+      val split =
+        if (enforcing) settings.split(gpu.atStart) else settings.observedSplit(gpu.atStart)
+      if (enforcing) context.conf().setAll(settings.rapidsSettings(split, gpu.atStart))
       if (gpu.nvml.isDefined && settings.deviceMemoryBytes.isDefined) {
-        driver.warn(s"${Setting.DeviceMemory.key} is not used on ${place(gpu)}: NVML knows its size.")
+        driver.warn(
+          s"${Setting.DeviceMemory.key} is not used on ${place(gpu)}: NVML knows its size.")
       }
       announce(gpu, split)
-      driver.ask(driver.state(gpu, Snapshot(split, 0, Nil, Nil), None))
+      driver.ask(driver.state(gpu, Snapshot.idle(split)))
       split
     }
 
     private def announce(gpu: Gpu, split: Split): Unit = {
       driver.info(s"GPU memory on ${place(gpu)}: ${split.describe}")
-      if (split.largestLeaseBytes < MiB) {
+      if (split.largestLeaseBytes < MiB && settings.mode == Mode.Enforce) {
         driver.warn(
           s"No lease fits on ${place(gpu)}: ${split.describe}. For leases of 128 MiB, " +
             s"${split.remedy(split.contextBytes + 128 * MiB)}.")
@@ -95,13 +115,16 @@ private object ExecutorSide {
     }
 
     private def readBack(gpu: Gpu, planned: Split): Split = {
-      val reading = new Optional(s"The RAPIDS pool on ${place(gpu)} is taken to be as planned", driver.warn)
-      val actual = (if (planned.pooled) reading(Rapids.readPoolBytes(classLoader)) else None) match {
-        case Some(Some(poolBytes)) => planned.copy(jvmPoolBytes = poolBytes)
-        case Some(None) => settings.withoutPool(planned)
-        case None => planned
-      }
-      if (planned.jvm == JvmUse.Pooled && actual.pooled && mib(actual.jvmPoolBytes) != mib(planned.jvmPoolBytes)) {
+      val reading =
+        new Optional(s"The RAPIDS pool on ${place(gpu)} is taken to be as planned", driver.warn)
+      val actual =
+        (if (planned.pooled) reading(Rapids.readPoolBytes(classLoader)) else None) match {
+          case Some(Some(poolBytes)) => planned.copy(jvmPoolBytes = poolBytes)
+          case Some(None) => settings.withoutPool(planned)
+          case None => planned
+        }
+      val sized = settings.mode == Mode.Enforce && planned.jvm == JvmUse.Pooled
+      if (sized && actual.pooled && mib(actual.jvmPoolBytes) != mib(planned.jvmPoolBytes)) {
         driver.warn(
           s"RAPIDS on ${place(gpu)} took a pool of ${mib(actual.jvmPoolBytes)} MiB, not the " +
             s"${mib(planned.jvmPoolBytes)} MiB that ${Rapids.AllocSize} asked for.")

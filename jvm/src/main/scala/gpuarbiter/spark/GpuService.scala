@@ -10,11 +10,18 @@ import gpuarbiter.ledger._
 import gpuarbiter.wire.{Arbiter, Protocol, Server}
 
 /** Serves leases on one GPU of an executor, with the background work that they need. */
-private[spark] final class GpuService(gpu: Gpu, split: Split, place: String, settings: Settings, driver: DriverLink)
+private[spark] final class GpuService(
+    gpu: Gpu,
+    split: Split,
+    place: String,
+    settings: Settings,
+    driver: DriverLink)
     extends Arbiter.Reclaimer {
   import GpuService._
 
-  private val arbiter = new Arbiter(new Ledger(split, place, settings.stallTimeoutMs), this)
+  private val observing = settings.mode == Mode.Observe
+  private val arbiter =
+    new Arbiter(new Ledger(split, place, settings.stallTimeoutMs, observing), this)
   private val server = new Server(arbiter)
 
   // One thread each, so that a slow driver or NVML delays nothing else.
@@ -22,7 +29,9 @@ private[spark] final class GpuService(gpu: Gpu, split: Split, place: String, set
   private val reporting = background("reporter")
   private val reclaiming = background("reclaimer")
 
-  private val retiring = new Optional(s"Idle Python workers on $place will not be retired", driver.warn)
+  private val retiring =
+    new Optional(s"Idle Python workers on $place will not be retired", driver.warn)
+  private val reports = new Optional(s"The driver will hear no more of $place", driver.warn)
   private var reported = Option.empty[Messages.State]
   private var longWaitLoggedMs = 0L
 
@@ -33,8 +42,7 @@ private[spark] final class GpuService(gpu: Gpu, split: Split, place: String, set
       optional(sampler.sample())
       repeat(sampling, SampleMs)(optional(sampler.sample()))
     }
-    val optional = new Optional(s"The driver will hear no more of $place", driver.warn)
-    repeat(reporting, ReportMs)(optional(report()))
+    repeat(reporting, ReportMs)(reports(report()))
   }
 
   /** Registers the task on its own thread, and returns its ticket. */
@@ -43,25 +51,40 @@ private[spark] final class GpuService(gpu: Gpu, split: Split, place: String, set
     val cpuMs = () => ManagementFactory.getThreadMXBean.getThreadCpuTime(thread) / 1000000
     val token = arbiter.startTask(info, () => context.isInterrupted(), cpuMs)
     context.addTaskCompletionListener[Unit](_ => arbiter.endTask(token))
-    Protocol.ticket(server.port, token, gpu.uuid, gpu.ordinal, sys.env.get("CUDA_VISIBLE_DEVICES"))
+    Protocol.ticket(
+      server.port,
+      token,
+      gpu.uuid,
+      gpu.ordinal,
+      sys.env.get("CUDA_VISIBLE_DEVICES"),
+      observing)
   }
 
-  def retire(pid: Int): Unit = reclaiming.execute(() => retiring(SparkInternals.retireWorker(SparkEnv.get, pid)))
+  def snapshot: Snapshot = arbiter.read(_.snapshot)
+
+  def retire(pid: Int): Unit =
+    reclaiming.execute(() => retiring(SparkInternals.retireWorker(SparkEnv.get, pid)))
 
   def preempt(taskId: Long, reason: String): Unit =
     reclaiming.execute(() => driver.send(Messages.Preempt(taskId, reason)))
 
   def close(): Unit = {
     server.close()
+    // The last peaks, for the driver's closing summary.
+    reporting.execute(() => reports(report()))
     Seq(sampling, reporting, reclaiming).foreach(_.shutdown())
+    reporting.awaitTermination(ReportMs, TimeUnit.MILLISECONDS)
   }
 
   private def report(): Unit = {
-    val (snapshot, barrierWait) = arbiter.read(ledger => (ledger.snapshot, ledger.barrierWait))
-    val state = driver.state(gpu, snapshot, barrierWait)
-    if (!reported.contains(state)) {
+    val state = arbiter.read { ledger =>
+      driver
+        .state(gpu, ledger.snapshot)
+        .copy(barrierWait = ledger.barrierWait, newLeaseStats = ledger.takeLeaseStats())
+    }
+    if (!reported.contains(state) || state.newLeaseStats.nonEmpty) {
       val blocked = driver.ask(state).collect { case Messages.Verdict(stages) => stages }
-      val tasks = snapshot.workers.flatMap(_.task).filter(t => blocked.exists(_(t.stage)))
+      val tasks = state.snapshot.workers.flatMap(_.task).filter(t => blocked.exists(_(t.stage)))
       arbiter.submit(Event.BlockedElsewhere(tasks.map(_.id).toSet))
       reported = blocked.map(_ => state)
     }

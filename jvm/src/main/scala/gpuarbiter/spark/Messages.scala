@@ -6,7 +6,7 @@ import org.apache.spark.SparkConf
 import org.apache.spark.network.util.JavaUtils
 import org.apache.spark.serializer.JavaSerializer
 
-import gpuarbiter.ledger.{BarrierWait, Snapshot, StageId}
+import gpuarbiter.ledger.{BarrierWait, LeaseStats, Snapshot, StageId}
 
 /** What executors tell the driver. None of it is on the lease path, and none holds a token. */
 private[spark] object Messages {
@@ -17,14 +17,18 @@ private[spark] object Messages {
 
   final case class Preempt(taskId: Long, reason: String) extends Message
 
-  /** Sent when a GPU's state has changed. The answer is a [[Verdict]]. */
+  /**
+   * Sent when a GPU's state has changed. `newLeaseStats` covers the time since the last
+   * one. The answer is a [[Verdict]].
+   */
   final case class State(
       executorId: String,
       host: String,
       gpuName: String,
       gpuUuid: Option[String],
       snapshot: Snapshot,
-      barrierWait: Option[BarrierWait])
+      barrierWait: Option[BarrierWait],
+      newLeaseStats: Map[String, LeaseStats])
       extends Message
 
   /** Barrier stages that hold memory here and cannot go on until this executor gives way. */

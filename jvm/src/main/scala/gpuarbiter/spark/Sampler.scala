@@ -8,7 +8,11 @@ import gpuarbiter.ledger.Sizes.wholeMiB
 import gpuarbiter.wire.Arbiter
 
 /** Tells the ledger what NVML sees: strangers, and the real size of contexts. */
-private[spark] final class Sampler(device: NvmlDevice, atStart: CardMemory, arbiter: Arbiter, budgetGrows: Boolean) {
+private[spark] final class Sampler(
+    device: NvmlDevice,
+    atStart: CardMemory,
+    arbiter: Arbiter,
+    budgetGrows: Boolean) {
   private val jvmPid = ManagementFactory.getRuntimeMXBean.getName.takeWhile(_ != '@').toInt
   private var strangerBytes = atStart.usedBytes
 
@@ -36,7 +40,10 @@ private[spark] final class Sampler(device: NvmlDevice, atStart: CardMemory, arbi
   }
 
   private def known(snapshot: Snapshot): Seq[Strangers.Known] =
-    Strangers.Known(jvmPid, snapshot.split.jvmLeastBytes, snapshot.split.jvmBytes) +: snapshot.workers.map { w =>
+    Strangers.Known(
+      jvmPid,
+      snapshot.split.jvmLeastBytes,
+      snapshot.split.jvmBytes) +: snapshot.workers.map { w =>
       Strangers.Known(w.pid, if (w.grantBytes == 0) w.chargeBytes else 0, w.chargeBytes)
     }
 }

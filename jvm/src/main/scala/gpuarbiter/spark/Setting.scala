@@ -46,45 +46,84 @@ object Setting {
     }
 
   private val TimeUnits =
-    Map("ms" -> 1L, "" -> 1000L, "s" -> 1000L, "m" -> 60000L, "min" -> 60000L, "h" -> 3600000L, "d" -> 86400000L)
+    Map(
+      "ms" -> 1L,
+      "" -> 1000L,
+      "s" -> 1000L,
+      "m" -> 60000L,
+      "min" -> 60000L,
+      "h" -> 3600000L,
+      "d" -> 86400000L)
 
   private val size = new Format[Long](
     "a size such as 4g, 1.5g or 4096m (a bare number is MiB)",
     quantity(ByteUnits)(_).map(_.toLong))
 
-  private val positiveSize = new Format[Long](s"${size.expected}, above 0", size.parse(_).filter(_ >= MiB))
+  private val positiveSize =
+    new Format[Long](s"${size.expected}, above 0", size.parse(_).filter(_ >= MiB))
 
   private val portion = new Format[Portion](
     s"${size.expected}, or a percentage up to 100%",
     text =>
-      quantity(Map("%" -> 1L))(text).filter(_ <= 100).map(Portion.Percent)
-        .orElse(size.parse(text).map(Portion.Fixed)))
+      quantity(Map("%" -> 1L))(text)
+        .filter(_ <= 100)
+        .map(Portion.Percent)
+        .orElse(size.parse(text).map(Portion.Fixed))
+  )
 
   private val positivePortion =
-    new Format[Portion](s"${portion.expected}, above 0", portion.parse(_).filter(_.of(1L << 40) >= MiB))
+    new Format[Portion](
+      s"${portion.expected}, above 0",
+      portion.parse(_).filter(_.of(1L << 40) >= MiB))
 
   private val duration = new Format[Long](
     "a time such as 30min or 90s, above 0 (a bare number is seconds)",
     quantity(TimeUnits)(_).map(_.toLong).filter(_ > 0))
 
-  val Budget = new Setting("budget", positivePortion, "all that is free",
-    "This executor's part of each of its GPUs: a size, or a percentage of the card less the " +
-      "driver's reserve.")
+  private val mode = new Format[Mode](
+    "enforce, observe or off",
+    Map("enforce" -> Mode.Enforce, "observe" -> Mode.Observe, "off" -> Mode.Off).get)
 
-  val JvmPool = new Setting("jvmPool", portion, "50%",
+  val Budget = new Setting(
+    "budget",
+    positivePortion,
+    "all that is free",
+    "This executor's part of each of its GPUs: a size, or a percentage of the card less the " +
+      "driver's reserve."
+  )
+
+  val JvmPool = new Setting(
+    "jvmPool",
+    portion,
+    "50%",
     "The RAPIDS pool: a size, or a percentage of the budget left after headroom and the JVM's " +
-      "context. With no RAPIDS pool the default is 0, and what you set is kept free for the JVM.")
+      "context. With no RAPIDS pool the default is 0, and what you set is kept free for the JVM."
+  )
 
   val Headroom = new Setting("headroom", size, "512m", "Part of the budget that is never granted.")
 
-  val ContextSize = new Setting("contextSize", size, "600m",
+  val ContextSize = new Setting(
+    "contextSize",
+    size,
+    "600m",
     "The charge for each process's CUDA context. A worker's is replaced by a measurement where " +
       "NVML lists processes.")
 
-  val DeviceMemory = new Setting("deviceMemory", positiveSize, "unset",
+  val DeviceMemory = new Setting(
+    "deviceMemory",
+    positiveSize,
+    "unset",
     "The card's size where NVML cannot tell: unified memory, or a dry run with no GPU.")
 
-  val StallTimeout = new Setting("stallTimeout", duration, "30min", "How long a wait may see no progress.")
+  val StallTimeout =
+    new Setting("stallTimeout", duration, "30min", "How long a wait may see no progress.")
 
-  val all: Seq[Setting[_]] = Seq(Budget, JvmPool, Headroom, ContextSize, DeviceMemory, StallTimeout)
+  val ModeSetting = new Setting(
+    "mode",
+    mode,
+    "enforce",
+    "`observe` records sizes and peaks but never waits, caps or resizes; `off` makes every lease a no-op.")
+
+  val all: Seq[Setting[_]] =
+    Seq(Budget, JvmPool, Headroom, ContextSize, DeviceMemory, StallTimeout, ModeSetting)
 }

@@ -15,6 +15,7 @@ import gpuarbiter.spark.Setting._
 final class Settings(conf: Map[String, String]) {
   import Settings._
 
+  val mode: Mode = ModeSetting.getOrDefault(conf)
   val deviceMemoryBytes: Option[Long] = DeviceMemory.get(conf)
   val stallTimeoutMs: Long = StallTimeout.getOrDefault(conf)
   val resourceName: String = Rapids.resourceName(conf)
@@ -22,7 +23,8 @@ final class Settings(conf: Map[String, String]) {
   /** With no budget set, the executor also takes what strangers give up later. */
   val budgetGrows: Boolean = Budget.get(conf).isEmpty
 
-  private def listed(key: String) = conf.getOrElse(key, "").split(',').map(_.trim).filter(_.nonEmpty).toList
+  private def listed(key: String) =
+    conf.getOrElse(key, "").split(',').map(_.trim).filter(_.nonEmpty).toList
 
   private val plugins = PluginKeys.flatMap(listed)
 
@@ -31,13 +33,18 @@ final class Settings(conf: Map[String, String]) {
   private def jvmUse = rapids.fold[JvmUse](JvmUse.Absent)(_.jvmUse)
 
   /** What is wrong, each with its fix. The other methods assume that there is nothing. */
-  def problems: Seq[String] = misspelt ++ all.flatMap(_.read(conf).left.toOption) ++ outOfOrder ++
+  def problems: Seq[String] = misspelt ++ all.flatMap(_.read(conf).left.toOption) ++
+    (if (mode == Mode.Enforce) clashes else Nil)
+
+  /** Where RAPIDS's settings defeat ours. That matters only under `mode=enforce`. */
+  def clashes: Seq[String] = outOfOrder.toList ++
     Try(rapids.toList.flatMap(_.problems) ++ poolClash).fold(e => Seq(e.getMessage), identity)
 
   /** Throws `IllegalArgumentException`, showing the arithmetic, if the JVM's side does not fit. */
   def split(card: CardMemory): Split = {
     val budgetBytes = Budget.get(conf).fold(card.freeBytes)(_.of(card.usableBytes))
-    val bare = Split(budgetBytes, Headroom.getOrDefault(conf), ContextSize.getOrDefault(conf), jvmUse, 0)
+    val bare =
+      Split(budgetBytes, Headroom.getOrDefault(conf), ContextSize.getOrDefault(conf), jvmUse, 0)
     val poolBytes = jvmUse match {
       case JvmUse.Pooled => JvmPool.getOrDefault(conf).of(bare.divisibleBytes.max(0))
       case _: JvmUse.UserSized => rapids.get.ownPoolBytes(card, bare.contextBytes)
@@ -46,7 +53,8 @@ final class Settings(conf: Map[String, String]) {
     val split = bare.copy(jvmPoolBytes = poolBytes)
     def refuse(message: String) = throw new IllegalArgumentException(message)
     def overdrawn(fix: String) =
-      refuse(s"The JVM does not fit: ${split.arithmetic} = ${mib(split.divisibleBytes - poolBytes)} MiB. $fix.")
+      refuse(
+        s"The JVM does not fit: ${split.arithmetic} = ${mib(split.divisibleBytes - poolBytes)} MiB. $fix.")
     jvmUse match {
       case _ if budgetBytes > card.freeBytes =>
         refuse(
@@ -54,7 +62,8 @@ final class Settings(conf: Map[String, String]) {
             s"${mib(card.usableBytes)} MiB are free. Lower it, or stop what else uses the GPU.")
       // The user's pool may eat the headroom: it is theirs to size.
       case JvmUse.UserSized(keys) =>
-        if (split.jvmBytes > budgetBytes) overdrawn(s"Raise ${Budget.key}, or change ${keys.mkString(" or ")}")
+        if (split.jvmBytes > budgetBytes)
+          overdrawn(s"Raise ${Budget.key}, or change ${keys.mkString(" or ")}")
       case JvmUse.Pooled if split.divisibleBytes < MiB || poolBytes < MiB =>
         overdrawn(s"Free some of the GPU, or raise ${Budget.key}")
       case _ => if (poolBytes > split.divisibleBytes.max(0)) overdrawn(s"Lower ${JvmPool.key}")
@@ -62,10 +71,19 @@ final class Settings(conf: Map[String, String]) {
     split
   }
 
-  /** The split once RAPIDS turns out to have taken no pool. */
-  def withoutPool(split: Split): Split = split.copy(jvm = JvmUse.Uncapped, jvmPoolBytes = keptBytes(split))
+  /** How the card is used when we size nothing, under `mode=observe`. */
+  def observedSplit(card: CardMemory): Split = {
+    val contextBytes = ContextSize.getOrDefault(conf)
+    val bare = Split(card.freeBytes, Headroom.getOrDefault(conf), contextBytes, jvmUse, 0)
+    if (bare.pooled) bare.copy(jvmPoolBytes = rapids.get.ownPoolBytes(card, contextBytes)) else bare
+  }
 
-  private def keptBytes(split: Split) = JvmPool.get(conf).fold(0L)(_.of(split.divisibleBytes.max(0)))
+  /** The split once RAPIDS turns out to have taken no pool. */
+  def withoutPool(split: Split): Split =
+    split.copy(jvm = JvmUse.Uncapped, jvmPoolBytes = keptBytes(split))
+
+  private def keptBytes(split: Split) =
+    JvmPool.get(conf).fold(0L)(_.of(split.divisibleBytes.max(0)))
 
   /** What to set on the executor, before RAPIDS starts, so that it keeps to the split. */
   def rapidsSettings(split: Split, card: CardMemory): Map[String, String] =
@@ -74,7 +92,9 @@ final class Settings(conf: Map[String, String]) {
   /** Any key whose second part is close to "gpuArbiter" was meant for us. */
   private def misspelt: Seq[String] = conf.keys.toList.sorted.flatMap { key =>
     def distance(a: String, b: String): Int =
-      LevenshteinDistance.getDefaultInstance.apply(a.toLowerCase(Locale.ROOT), b.toLowerCase(Locale.ROOT))
+      LevenshteinDistance.getDefaultInstance.apply(
+        a.toLowerCase(Locale.ROOT),
+        b.toLowerCase(Locale.ROOT))
     val namespaces = Seq(2, 3).map(key.split('.').take(_).mkString("", ".", "."))
     val ours = namespaces.exists(distance(_, Prefix) <= 2)
     if (!ours || all.exists(_.key == key)) None
@@ -96,7 +116,8 @@ final class Settings(conf: Map[String, String]) {
 
   private def poolClash: Option[String] = (jvmUse, JvmPool.get(conf)) match {
     case (JvmUse.UserSized(keys), Some(_)) =>
-      Some(s"${JvmPool.key} and ${keys.mkString(" and ")} both size the RAPIDS pool. Keep only one.")
+      Some(
+        s"${JvmPool.key} and ${keys.mkString(" and ")} both size the RAPIDS pool. Keep only one.")
     case (JvmUse.Pooled, Some(pool)) if pool.of(1L << 40) < MiB =>
       Some(s"${JvmPool.key} leaves RAPIDS an empty pool. For no pool, set ${Rapids.Pool}=NONE.")
     case _ => None

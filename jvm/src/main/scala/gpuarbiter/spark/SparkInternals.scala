@@ -20,7 +20,9 @@ private[spark] object SparkInternals {
     val own = if (shared) properties.clone().asInstanceOf[Properties] else properties
     own.setProperty(key, value)
     if (shared) {
-      val owner = if (context.isInstanceOf[BarrierTaskContext]) get[AnyRef](context, "taskContext") else context
+      val owner =
+        if (context.isInstanceOf[BarrierTaskContext]) get[AnyRef](context, "taskContext")
+        else context
       field(owner, "localProperties").set(owner, own)
     }
   }
@@ -56,9 +58,11 @@ private[spark] object SparkInternals {
       owner.getMethod("pid").invoke(handle).asInstanceOf[Number].longValue
   }
 
-  private def call(target: AnyRef, method: String): AnyRef = target.getClass.getMethod(method).invoke(target)
+  private def call(target: AnyRef, method: String): AnyRef =
+    target.getClass.getMethod(method).invoke(target)
 
-  private def get[T](target: AnyRef, name: String): T = field(target, name).get(target).asInstanceOf[T]
+  private def get[T](target: AnyRef, name: String): T =
+    field(target, name).get(target).asInstanceOf[T]
 
   /** Scala prefixes the name of a private field that an inner class uses. */
   private def field(target: AnyRef, name: String): Field = {

@@ -7,7 +7,7 @@ import scala.collection.mutable
 
 import gpuarbiter.ledger._
 import gpuarbiter.ledger.Event._
-import gpuarbiter.wire.Protocol.{AskMessage, ReportMessage}
+import gpuarbiter.wire.Protocol.{AskMessage, PeakMessage, ReportMessage, SurveyedMessage}
 
 /** Runs one [[Ledger]] against real time, sockets and processes. Thread-safe. */
 final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server.Handler {
@@ -56,13 +56,18 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
       (message, connection.pid) match {
         case (AskMessage(token, pid, ask, usage), known) if tasks.contains(token) =>
           if (known.isEmpty) enroll(connection, pid)
-          connection.pid.foreach(pid => submit(Asked(pid, tasks(token).id, ask, usage)))
+          connection.pid.foreach { pid =>
+            workers.get(pid).foreach(_.token = Some(token))
+            submit(Asked(pid, tasks(token).id, ask, usage))
+          }
         case (_, None) => throw new ProtocolException(UnknownToken)
         case (AskMessage(_, _, ask, _), _) =>
           val message = s"${ask.name} got no lease: $UnknownToken."
           connection.send(Protocol.refusal(ask.id, Refusal.Cancelled.name, message))
         case (ReportMessage(token, usage, waiting, parked), Some(pid)) =>
           submit(Reported(pid, token.flatMap(tasks.get).map(_.id), usage, waiting, parked))
+        case (PeakMessage(name, stats), _) => submit(Surveyed(Map(name -> stats)))
+        case (SurveyedMessage, Some(pid)) => workers.get(pid).foreach(_.surveyUnanswered = false)
       }
     }
   }
@@ -79,13 +84,25 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
       if (task.killed()) submit(TaskKilled(task.id))
       else if (poll && task.cpu.worked(nowMs)) submit(TaskUsedCpu(task.id))
     }
+    workers.values.foreach(survey)
     submit(Tick)
+  }
+
+  /** Leaving a block makes no call, so peaks are fetched: now and then, and after each task. */
+  private def survey(worker: WorkerProcess): Unit = worker.token.foreach { token =>
+    val ended = !tasks.contains(token)
+    if (!worker.surveyUnanswered && (ended || ticks % TicksPerSurvey == 0)) {
+      worker.surveyUnanswered = true
+      worker.connection.send(Protocol.survey)
+      if (ended) worker.token = None
+    }
   }
 
   private def enroll(connection: Connection, pid: Int): Unit = {
     workers.get(pid).foreach { earlier =>
       if (earlier.gone) bury(pid)
-      else if (earlier.connection.isOpen) throw new ProtocolException(s"pid $pid is already connected")
+      else if (earlier.connection.isOpen)
+        throw new ProtocolException(s"pid $pid is already connected")
     }
     workers(pid) = new WorkerProcess(pid, connection)
     connection.pid = Some(pid)
@@ -96,11 +113,13 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
     submit(WorkerGone(pid))
   }
 
-  private def send(pid: Int, body: Array[Byte]): Unit = workers.get(pid).foreach(_.connection.send(body))
+  private def send(pid: Int, body: Array[Byte]): Unit =
+    workers.get(pid).foreach(_.connection.send(body))
 }
 
 object Arbiter {
   private val TicksPerPoll = 4
+  private val TicksPerSurvey = 40
   private val UnknownToken = "the token is wrong, or its task has ended"
 
   /** The steps of reclaim that need Spark. They are called under a lock, so must not block. */
@@ -114,8 +133,13 @@ object Arbiter {
   private final class WorkerProcess(pid: Int, val connection: Connection) {
     private val startTime = Procs.startTime(pid)
     val cpu = new CpuMeter(() => Procs.cpuMs(pid))
+    var surveyUnanswered = false
+
+    /** That of its latest request, until it has been surveyed after that task. */
+    var token = Option.empty[String]
 
     /** A process that /proc never showed is taken to live as long as its socket. */
-    def gone: Boolean = if (startTime.isEmpty) !connection.isOpen else Procs.startTime(pid) != startTime
+    def gone: Boolean =
+      if (startTime.isEmpty) !connection.isOpen else Procs.startTime(pid) != startTime
   }
 }

@@ -25,7 +25,11 @@ object Procs {
   def cpuMs(pid: Int, depth: Int = 4): Long = {
     val own = stat(pid).fold(0L)(field => (14 to 17).map(field(_).toLong).sum * MsPerClockTick)
     val children = if (depth == 0) None else read(s"/proc/$pid/task/$pid/children")
-    own + children.toList.flatMap(_.split(' ')).filter(_.nonEmpty).map(c => cpuMs(c.toInt, depth - 1)).sum
+    own + children.toList
+      .flatMap(_.split(' '))
+      .filter(_.nonEmpty)
+      .map(c => cpuMs(c.toInt, depth - 1))
+      .sum
   }
 
   private def read(path: String): Option[String] =

@@ -5,7 +5,7 @@ import java.io.IOException
 import com.fasterxml.jackson.databind.{JsonNode, ObjectMapper}
 import com.fasterxml.jackson.databind.node.ObjectNode
 
-import gpuarbiter.ledger.{Ask, Size, Usage}
+import gpuarbiter.ledger.{Ask, LeaseStats, Size, Usage}
 
 /** The JSON inside the frames, and the ticket that leads a worker here. See docs/protocol.md. */
 object Protocol {
@@ -20,8 +20,18 @@ object Protocol {
 
   sealed trait Message
   final case class AskMessage(token: String, pid: Int, ask: Ask, usage: Usage) extends Message
-  final case class ReportMessage(token: Option[String], usage: Usage, waiting: Boolean, parked: Boolean)
+  final case class ReportMessage(
+      token: Option[String],
+      usage: Usage,
+      waiting: Boolean,
+      parked: Boolean)
       extends Message
+
+  /** The blocks of one name that have ended since the worker was last surveyed. */
+  final case class PeakMessage(name: String, stats: LeaseStats) extends Message
+
+  /** The end of the answer to a survey. */
+  case object SurveyedMessage extends Message
 
   private val mapper = new ObjectMapper
 
@@ -33,11 +43,13 @@ object Protocol {
     def field(name: String)(valid: JsonNode => Boolean): JsonNode =
       Some(json.path(name)).filter(valid).getOrElse(throw new ProtocolException(s"bad '$name'"))
     def number(name: String, min: Long = 0, max: Long = MaxNumber): Long =
-      field(name)(n => n.isIntegralNumber && n.canConvertToLong && n.asLong >= min && n.asLong <= max).asLong
+      field(name)(n =>
+        n.isIntegralNumber && n.canConvertToLong && n.asLong >= min && n.asLong <= max).asLong
     def text(name: String): String = field(name)(_.isTextual).asText
     def flag(name: String): Boolean = field(name)(_.isBoolean).asBoolean
     def optional[T](name: String)(read: String => T): Option[T] =
       if (json.hasNonNull(name)) Some(read(name)) else None
+    def leaseName = text("name").take(MaxNameLength).map(c => if (c.isControl) ' ' else c)
     def usage = Usage(number("inside"), number("held"), number("live"))
     def size = json.path("size").asText match {
       case "all" => Size.All
@@ -52,10 +64,14 @@ object Protocol {
     }
     text("type") match {
       case "ask" =>
-        val name = text("name").take(MaxNameLength).map(c => if (c.isControl) ' ' else c)
-        val ask = Ask(number("id"), name, size, number("nested"), optional("timeoutMs")(number(_)))
+        val ask =
+          Ask(number("id"), leaseName, size, number("nested"), optional("timeoutMs")(number(_)))
         AskMessage(text("token"), number("pid", 1, Int.MaxValue).toInt, ask, usage)
-      case "report" => ReportMessage(optional("token")(text), usage, flag("waiting"), flag("parked"))
+      case "report" =>
+        ReportMessage(optional("token")(text), usage, flag("waiting"), flag("parked"))
+      case "peak" =>
+        PeakMessage(leaseName, LeaseStats(number("blocks"), number("asked"), number("peak"), 0))
+      case "surveyed" => SurveyedMessage
       case _ => throw new ProtocolException("bad 'type'")
     }
   }
@@ -67,6 +83,8 @@ object Protocol {
     encode(typed("refusal").put("id", askId).put("error", error).put("message", message))
 
   val recall: Array[Byte] = encode(typed("recall"))
+
+  val survey: Array[Byte] = encode(typed("survey"))
 
   /** The last frame on a connection that the server closes. */
   def goodbye(message: String): Array[Byte] = encode(typed("goodbye").put("message", message))
@@ -80,8 +98,10 @@ object Protocol {
       token: String,
       uuid: Option[String],
       ordinal: Option[Int],
-      visibleDevices: Option[String]): String =
+      visibleDevices: Option[String],
+      observing: Boolean): String =
     versioned
+      .put("mode", if (observing) "observe" else "enforce")
       .put("port", port)
       .put("token", token)
       .put("uuid", uuid.orNull)
@@ -90,6 +110,9 @@ object Protocol {
       .toString
 
   def noGpuTicket(message: String): String = versioned.put("noGpu", message).toString
+
+  /** Makes every lease a no-op. */
+  val offTicket: String = versioned.put("mode", "off").toString
 
   private def versioned = mapper.createObjectNode().put("protocol", Version)
 

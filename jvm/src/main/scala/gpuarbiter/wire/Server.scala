@@ -68,7 +68,9 @@ final class Server(handler: Server.Handler, limits: Server.Limits = Server.Limit
         }
         selector.selectedKeys().clear()
         if (nowMs >= tickMs) {
-          connections.filter(c => !c.isOpen || nowMs > c.dueMs).foreach(drop(_, "a frame is overdue"))
+          connections
+            .filter(c => !c.isOpen || nowMs > c.dueMs)
+            .foreach(drop(_, "a frame is overdue"))
           handler.tick()
           tickMs = nowMs + Server.TickMs
         }
@@ -91,7 +93,8 @@ final class Server(handler: Server.Handler, limits: Server.Limits = Server.Limit
         channel.configureBlocking(false).register(selector, SelectionKey.OP_READ, connection)
         // The oldest goes, or a few silent peers could lock every worker out.
         val anonymous = connections.toList.filter(_.pid.isEmpty)
-        if (connections.size - anonymous.size >= limits.workers) drop(connection, "too many workers")
+        if (connections.size - anonymous.size >= limits.workers)
+          drop(connection, "too many workers")
         else if (anonymous.size > limits.anonymous) drop(anonymous.head, "too many connections")
       }
     catch { case e: IOException => log.debug("Could not accept a connection", e) }
@@ -103,7 +106,8 @@ final class Server(handler: Server.Handler, limits: Server.Limits = Server.Limit
         case Some(frames) =>
           frames.foreach(handler.receive(connection, _))
           if (frames.nonEmpty) connection.dueMs = Long.MaxValue
-          if (connection.reader.partial) connection.dueMs = connection.dueMs.min(nowMs + limits.frameMs)
+          if (connection.reader.partial)
+            connection.dueMs = connection.dueMs.min(nowMs + limits.frameMs)
       }
     catch {
       case e: ProtocolException => drop(connection, e.getMessage)

@@ -1,0 +1,39 @@
+package gpuarbiter.ledger
+
+import scala.collection.mutable
+
+/** What a ledger has done since it started. `waitMs` sums the waits that have ended. */
+final case class Counters(
+    grants: Long = 0,
+    refusals: Long = 0,
+    recalls: Long = 0,
+    retirements: Long = 0,
+    preemptions: Long = 0,
+    waitMs: Long = 0)
+
+/** The blocks that ran under one lease name: their largest size and peak, and their total wait. */
+final case class LeaseStats(blocks: Long, askedBytes: Long, peakBytes: Long, waitMs: Long) {
+  def +(other: LeaseStats): LeaseStats = LeaseStats(
+    blocks + other.blocks,
+    askedBytes.max(other.askedBytes),
+    peakBytes.max(other.peakBytes),
+    waitMs + other.waitMs)
+}
+
+/** [[LeaseStats]] for at most `maxNames` names. Any further names are counted together. */
+final class Tally(maxNames: Int) {
+  private val byName = mutable.HashMap.empty[String, LeaseStats]
+
+  def add(name: String, stats: LeaseStats): Unit = {
+    val key = if (byName.contains(name) || byName.size < maxNames) name else Tally.OtherNames
+    byName(key) = byName.get(key).fold(stats)(_ + stats)
+  }
+
+  def toMap: Map[String, LeaseStats] = byName.toMap
+
+  def clear(): Unit = byName.clear()
+}
+
+object Tally {
+  val OtherNames = "(other names)"
+}

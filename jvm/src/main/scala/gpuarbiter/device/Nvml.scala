@@ -14,6 +14,12 @@ final class NvmlDevice private[device] (nvml: NativeCalls, handle: Pointer, val 
     Native.toString(text)
   }
 
+  /** Exclusive-process mode: without MPS, only one process can have a context. */
+  def exclusive: Boolean = {
+    val mode = new IntByReference
+    nvml.succeeds("nvmlDeviceGetComputeMode", handle, mode) && mode.getValue == 3
+  }
+
   /** Old drivers have only v1, which counts their reserve as used. */
   def memory(): CardMemory = {
     val info = new Memory(40)
@@ -43,16 +49,48 @@ final class NvmlDevice private[device] (nvml: NativeCalls, handle: Pointer, val 
   }
 }
 
+/** Its methods throw [[DeviceException]] where there is no driver, or NVML is broken. */
 object Nvml {
+
+  /** This host's GPUs in NVML's order, whatever CUDA may see. MIG slices stand for their card. */
+  def devices(): Seq[NvmlDevice] = {
+    val nvml = open()
+    val count = new IntByReference
+    nvml.call("nvmlDeviceGetCount_v2", count)
+    // A container may be denied some of the cards that are counted.
+    val cards = (0 until count.getValue).flatMap(handle(nvml, "nvmlDeviceGetHandleByIndex_v2", _))
+    cards.flatMap(card => Some(slices(nvml, card)).filter(_.nonEmpty).getOrElse(Seq(card))).map {
+      device =>
+        val uuid = new Array[Byte](96)
+        nvml.call("nvmlDeviceGetUUID", device, uuid, uuid.length)
+        new NvmlDevice(nvml, device, Native.toString(uuid))
+    }
+  }
 
   /** Finds a GPU by the UUID that CUDA gives it. */
   def device(cudaUuid: String): NvmlDevice = {
-    val nvml = new NativeCalls("libnvidia-ml.so.1")
-    val handle = new PointerByReference
-    nvml.call("nvmlInit_v2")
+    val nvml = open()
     Seq(s"GPU-$cudaUuid", s"MIG-$cudaUuid")
-      .find(nvml.succeeds("nvmlDeviceGetHandleByUUID", _, handle))
-      .map(new NvmlDevice(nvml, handle.getValue, _))
+      .flatMap(id => handle(nvml, "nvmlDeviceGetHandleByUUID", id).map(new NvmlDevice(nvml, _, id)))
+      .headOption
       .getOrElse(throw new DeviceException(s"NVML does not know GPU-$cudaUuid"))
+  }
+
+  private def open(): NativeCalls = {
+    val nvml = new NativeCalls("libnvidia-ml.so.1")
+    nvml.call("nvmlInit_v2")
+    nvml
+  }
+
+  private def slices(nvml: NativeCalls, card: Pointer): Seq[Pointer] = {
+    val most = new IntByReference
+    val count =
+      if (nvml.succeeds("nvmlDeviceGetMaxMigDeviceCount", card, most)) most.getValue else 0
+    (0 until count).flatMap(handle(nvml, "nvmlDeviceGetMigDeviceHandleByIndex", card, _))
+  }
+
+  private def handle(nvml: NativeCalls, function: String, arguments: Any*): Option[Pointer] = {
+    val found = new PointerByReference
+    if (nvml.succeeds(function, arguments :+ found: _*)) Some(found.getValue) else None
   }
 }

@@ -40,6 +40,7 @@ private[ledger] final class Request(
 private[ledger] final class Worker(val pid: Int, var contextBytes: Long) {
   var task: Option[Task] = None
   var request: Option[Request] = None
+  var lastAskId: Option[Long] = None
   var leaseName = ""
 
   /** It has had a grant, so it may have a CUDA context. */

@@ -77,7 +77,9 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long, observing:
     case TaskEnded(id) => books.tasks.get(id).foreach(end)
     case TaskUsedCpu(id) =>
       books.workers.values.filter(_.task.exists(_.info.id == id)).foreach(noteWork)
-    case Asked(pid, taskId, ask, usage) => enqueue(pid, taskId, ask, usage)
+    case Asked(pid, taskId, ask, usage) =>
+      val worker = books.workers.getOrElseUpdate(pid, new Worker(pid, books.split.contextBytes))
+      if (!worker.lastAskId.contains(ask.id)) enqueue(worker, taskId, ask, usage)
     case report: Reported => books.workers.get(report.pid).foreach(hear(_, report))
     case Surveyed(leases) => leases.foreach { case (name, stats) => tally.add(name, stats) }
     case WorkerUsedCpu(pid) =>
@@ -137,17 +139,18 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long, observing:
   private def noteWork(worker: Worker): Unit =
     if (worker.chargeBytes > 0 && !worker.blocked) books.progressMs = books.nowMs
 
-  private def enqueue(pid: Int, taskId: Long, ask: Ask, usage: Usage): Unit =
+  private def enqueue(worker: Worker, taskId: Long, ask: Ask, usage: Usage): Unit = {
+    cancel(worker, "its worker asked anew")
+    worker.lastAskId = Some(ask.id)
+    worker.recallUnanswered = false
     books.tasks.get(taskId) match {
       case None =>
-        decisions += Refuse(pid, ask.id, Refusal.Cancelled, s"The task of ${ask.name} has ended.")
+        val message = s"${ask.name} got no lease: its task has ended."
+        decisions += Refuse(worker.pid, ask.id, Refusal.Cancelled, message)
       case Some(task) =>
-        val worker = books.workers.getOrElseUpdate(pid, new Worker(pid, books.split.contextBytes))
-        cancel(worker, "its worker asked anew")
         assign(worker, Some(task))
         account(worker, usage)
         if (worker.leaseName.isEmpty) worker.leaseName = ask.name
-        worker.recallUnanswered = false
         val request = new Request(worker, task, ask, books.nowMs)
         worker.request = Some(request)
         books.waiting += request
@@ -155,6 +158,7 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long, observing:
         else if (task.killed) cancel(worker, "its task was killed")
         else screen(request)
     }
+  }
 
   /** Fails at once what can never be served, and learns the stage's needs from the rest. */
   private def screen(request: Request): Unit = {

@@ -1,0 +1,102 @@
+package gpuarbiter.ledger
+
+import scala.collection.mutable
+
+import gpuarbiter.ledger.Event._
+import gpuarbiter.ledger.Sizes.{MiB, mib}
+
+/**
+ * Drives a ledger by hand. Sizes are MiB and contexts are 600. Task `n` runs in worker `n` unless
+ * told otherwise, and workers answer recalls at once.
+ */
+class Script(pythonMiB: Int = 10000, slots: Int = 2, stallMs: Long = 1800000, observing: Boolean = false) {
+  val split: Split = Split(pythonMiB * MiB, 0, 600 * MiB, JvmUse.Absent, 0)
+  val ledger = new Ledger(split, "executor 3 (Tesla T4)", stallMs, observing)
+  val decisions = mutable.ListBuffer.empty[Decision]
+  var nowMs = 0L
+
+  /** Workers that use CPU, that are blocked on Spark, and that answer nothing. */
+  var working, parked, stopped = Set.empty[Int]
+
+  private class Client {
+    var task = Option.empty[Long]
+    var leases = List.empty[Long]
+    var keptBytes = 0L
+    var asking, recalled = false
+    def usage: Usage = Usage(leases.sum, leases.sum.max(keptBytes), leases.sum.max(keptBytes))
+  }
+  private val clients = mutable.Map.empty[Int, Client]
+  private var asks = 0L
+
+  def start(task: Int, stage: Int = 0, barrierTasks: Int = 0, attempt: Int = 0): Unit =
+    submit(TaskStarted(TaskInfo(task.toLong, StageId(stage, 0), attempt, slots, barrierTasks)))
+
+  /** Starts the task too, in stage 0, unless it is running. */
+  def ask(worker: Int, mb: Int, task: Int = 0, timeoutMs: Option[Long] = None): Unit =
+    askFor(worker, Size.Exactly(mb * MiB), task, timeoutMs)
+
+  def askFor(worker: Int, size: Size, task: Int = 0, timeoutMs: Option[Long] = None): Unit = {
+    val taskId = if (task == 0) worker else task
+    val client = clients.getOrElseUpdate(worker, new Client)
+    start(taskId)
+    client.task = Some(taskId.toLong)
+    client.asking = true
+    asks += 1
+    submit(Asked(worker, taskId.toLong, Ask(asks, s"udf$worker", size, client.leases.sum, timeoutMs), client.usage))
+  }
+
+  def leave(worker: Int, keptMb: Int = 0): Unit = {
+    clients(worker).leases = clients(worker).leases.tail
+    clients(worker).keptBytes = keptMb * MiB
+    if (clients(worker).recalled) report(worker)
+  }
+
+  /** A whole block, which leaves the worker warm. */
+  def use(worker: Int, mb: Int, keptMb: Int = 0): Unit = {
+    ask(worker, mb)
+    require(inside(worker) == mb, s"worker $worker had to wait")
+    leave(worker, keptMb)
+  }
+
+  def end(task: Int): Unit = {
+    clients.values.filter(_.task.contains(task.toLong)).foreach(_.task = None)
+    submit(TaskEnded(task.toLong))
+  }
+
+  def exit(worker: Int): Unit = submit(WorkerGone(worker))
+
+  def strangers(mb: Int): Unit = submit(Resized(split, mb * MiB))
+
+  def pass(ms: Long): Unit = (1L to ms / 50).foreach { _ =>
+    nowMs += 50
+    working.foreach(pid => submit(WorkerUsedCpu(pid)))
+    submit(Tick)
+  }
+
+  def inside(worker: Int): Long = mib(clients(worker).leases.sum)
+  def waiting: Set[Int] = ledger.snapshot.waiters.map(_.pid).toSet
+  def charged: Long = mib(ledger.snapshot.chargeBytes)
+  def refusals: List[Decision.Refuse] = decisions.toList.collect { case r: Decision.Refuse => r }
+  def refused: List[(Int, Refusal)] = refusals.map(r => r.pid -> r.refusal)
+  def retired: List[Int] = decisions.toList.collect { case Decision.Retire(pid) => pid }.distinct
+  def preempted: List[Long] = decisions.toList.collect { case Decision.Preempt(id, _) => id }
+
+  def submit(event: Event): Unit = {
+    val decided = ledger.handle(event, nowMs)
+    decisions ++= decided
+    decided.foreach {
+      case Decision.Grant(pid, _, bytes) =>
+        clients(pid).asking = false
+        clients(pid).leases ::= bytes
+      case refuse: Decision.Refuse => clients(refuse.pid).asking = false
+      case _ =>
+    }
+    decided.collect { case Decision.Recall(pid) if !stopped(pid) => pid }.foreach(report)
+  }
+
+  private def report(pid: Int): Unit = {
+    val client = clients(pid)
+    client.recalled = client.leases.nonEmpty
+    submit(Reported(pid, client.task, client.usage, client.asking, parked(pid)))
+  }
+}

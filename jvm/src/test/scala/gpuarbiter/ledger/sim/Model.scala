@@ -1,0 +1,60 @@
+package gpuarbiter.ledger.sim
+
+import scala.collection.mutable
+
+import gpuarbiter.ledger._
+import gpuarbiter.ledger.Sizes.MiB
+
+final class Violation(message: String) extends Exception(message)
+
+/** What the books must say, worked out from the messages alone. It shares no code with them. */
+final class Model(var capacityBytes: Long) {
+  private class Account {
+    var contextBytes, grantBytes, heldBytes = 0L
+    def chargeBytes: Long = contextBytes + grantBytes.max(heldBytes)
+  }
+
+  private val tasks = mutable.Set.empty[Long]
+  private val accounts = mutable.Map.empty[Int, Account]
+  private val answers = mutable.Map.empty[Int, Int].withDefaultValue(0)
+  private val asked = mutable.Set.empty[(Int, Long)]
+  val open = mutable.Set.empty[(Int, Long)]
+
+  def chargeBytes(pid: Int): Long = accounts.get(pid).fold(0L)(_.chargeBytes)
+
+  def totalBytes: Long = accounts.valuesIterator.map(_.chargeBytes).sum
+
+  /** `answersRead` is how many answers the sender had read: its word is stale if one was unread. */
+  def hear(event: Event, answersRead: Int): Unit = event match {
+    case Event.TaskStarted(task) => tasks += task.id
+    case Event.TaskEnded(id) => tasks -= id
+    case Event.Asked(pid, task, ask, usage) if asked.add(pid -> ask.id) =>
+      open += pid -> ask.id
+      if (tasks(task)) believe(accounts.getOrElseUpdate(pid, new Account), usage)
+    case report: Event.Reported if answersRead == answers(report.pid) =>
+      accounts.get(report.pid).foreach(believe(_, report.usage))
+    case Event.WorkerGone(pid) => accounts -= pid
+    case Event.Resized(split, strangerBytes) => capacityBytes = split.budgetBytes - strangerBytes
+    case _ =>
+  }
+
+  def check(decision: Decision): Unit = decision match {
+    case Decision.Grant(pid, id, bytes) =>
+      answer(pid, id)
+      accounts(pid).contextBytes = 600 * MiB
+      accounts(pid).grantBytes += bytes
+      if (totalBytes > capacityBytes) throw new Violation(s"$decision passes the budget")
+    case Decision.Refuse(pid, id, _, _) => answer(pid, id)
+    case _ =>
+  }
+
+  private def believe(account: Account, usage: Usage): Unit = {
+    account.grantBytes = usage.insideBytes
+    account.heldBytes = usage.heldBytes
+  }
+
+  private def answer(pid: Int, id: Long): Unit = {
+    if (!open.remove(pid -> id)) throw new Violation(s"request $id of $pid ended twice")
+    answers(pid) += 1
+  }
+}

@@ -1,0 +1,100 @@
+package gpuarbiter.ledger.sim
+
+import scala.collection.mutable
+
+import gpuarbiter.ledger._
+
+final class SimStage(val id: Int, val plan: StagePlan) {
+  var attempt = 0
+  var abandoned = false
+  val atBarrier = mutable.Set.empty[Int]
+
+  /** Partitions yet to start, and how often each has run. */
+  val pending = mutable.SortedSet(plan.tasks.indices: _*)
+  val runs = mutable.Map.empty[Int, Int].withDefaultValue(0)
+}
+
+final class SimTask(val id: Long, val stage: SimStage, val partition: Int) {
+  var workers = List.empty[SimWorker]
+  var killed = false
+  private var pipeFull = false
+
+  def send(): Boolean = !pipeFull && { pipeFull = true; true }
+  def receive(): Boolean = pipeFull && { pipeFull = false; true }
+  def barrier(): Boolean = (stage.atBarrier += partition).size == stage.plan.tasks.size
+}
+
+/** An executor's task slots and its pool of reusable workers, as Spark runs them. */
+final class SimSpark(workload: Workload, fork: () => SimWorker, exit: SimWorker => Unit, submit: Event => Unit) {
+  val stages: List[SimStage] = workload.stages.zipWithIndex.map { case (plan, i) => new SimStage(i, plan) }
+  var running = List.empty[SimTask]
+  private val idle = mutable.Queue.empty[SimWorker]
+  private var taskIds = 0L
+
+  def done: Boolean = running.isEmpty && stages.forall(s => s.abandoned || s.pending.isEmpty)
+
+  def launch(nowMs: Long): Unit =
+    for (stage <- stages if stage.plan.startMs <= nowMs && !stage.abandoned) {
+      val free = workload.slots - running.size
+      val blocked = stage.plan.barrier && (stage.pending.size > free || running.exists(_.stage == stage))
+      if (!blocked) {
+        if (stage.pending.nonEmpty) stage.atBarrier.clear()
+        stage.pending.toList.take(free).foreach(start(stage, _))
+      }
+    }
+
+  /** Ends the tasks that have finished, failed or been killed. */
+  def reap(): Unit = running.foreach { task =>
+    task.workers.filter(w => w.finished && w.exitMs.isEmpty && !task.killed).foreach { worker =>
+      worker.task = None
+      task.workers = task.workers.filter(_ != worker)
+      idle.enqueue(worker)
+    }
+    val failed = task.killed || task.workers.exists(w => w.refusal.isDefined || w.exitMs.isDefined)
+    if (failed || task.workers.isEmpty) {
+      running = running.filter(_ != task)
+      task.workers.foreach(exit)
+      submit(Event.TaskEnded(task.id))
+      if (failed) retry(task)
+    }
+  }
+
+  def kill(task: SimTask): Unit = if (running.contains(task) && !task.killed) {
+    task.killed = true
+    submit(Event.TaskKilled(task.id))
+  }
+
+  def abandon(stage: SimStage): Unit = {
+    stage.abandoned = true
+    running.filter(_.stage == stage).foreach(kill)
+  }
+
+  def retire(pid: Int): Unit = idle.dequeueFirst(_.pid == pid).foreach(exit)
+
+  def stop(): Unit = idle.dequeueAll(_ => true).foreach(exit)
+
+  private def start(stage: SimStage, partition: Int): Unit = {
+    taskIds += 1
+    val task = new SimTask(taskIds, stage, partition)
+    val ranks = if (stage.plan.barrier) stage.plan.tasks.size else 0
+    submit(Event.TaskStarted(TaskInfo(task.id, StageId(stage.id, stage.attempt), stage.runs(partition), workload.slots, ranks)))
+    stage.pending -= partition
+    stage.runs(partition) += 1
+    running :+= task
+    task.workers = stage.plan.tasks(partition).map { udf =>
+      val worker = idle.dequeueFirst(_.exitMs.isEmpty).getOrElse(fork())
+      worker.run(task, udf)
+      worker
+    }
+  }
+
+  private def retry(task: SimTask): Unit = {
+    import task.stage
+    if (!stage.plan.barrier) stage.pending += task.partition
+    else if (stage.pending.isEmpty) {
+      stage.attempt += 1
+      stage.pending ++= stage.plan.tasks.indices
+      running.filter(_.stage == stage).foreach(kill)
+    }
+  }
+}

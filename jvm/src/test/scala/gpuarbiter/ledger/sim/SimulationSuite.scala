@@ -1,0 +1,79 @@
+package gpuarbiter.ledger.sim
+
+import scala.util.Try
+
+import org.scalatest.time.{Minutes, Span}
+
+import gpuarbiter.TimedSuite
+import gpuarbiter.ledger.{Decision, Event, Usage}
+
+/** GPU_ARBITER_SEEDS sets how many seeds run, and GPU_ARBITER_FIRST_SEED replays a failure. */
+class SimulationSuite extends TimedSuite {
+  override def timeLimit: Span = Span(25, Minutes)
+
+  private def violation(seed: Long, bug: Bug): Option[String] =
+    Try(new Simulation(seed, bug).run()).failed.toOption.collect { case v: Violation => v.getMessage }
+
+  test("random workloads and faults break no promise") {
+    val first = sys.env.getOrElse("GPU_ARBITER_FIRST_SEED", "0").toLong
+    val count = sys.env.getOrElse("GPU_ARBITER_SEEDS", "2000").toLong
+    val runs = (first until first + count).map { seed =>
+      val simulation = new Simulation(seed)
+      val counters = Try(simulation.run()).fold(e => fail(s"seed $seed: ${e.getMessage}", e), identity)
+      (simulation.steps, counters)
+    }
+    val (steps, counters) = runs.unzip
+    info(
+      s"$count seeds, ${steps.sum} steps: ${counters.map(_.grants).sum} grants, " +
+        s"${counters.map(_.refusals).sum} refusals, ${counters.map(_.retirements).sum} " +
+        s"retirements, ${counters.map(_.preemptions).sum} preemptions")
+  }
+
+  test("a seed always gives the same run") {
+    (0L until 20).foreach(seed => assert(new Simulation(seed).run() == new Simulation(seed).run()))
+  }
+
+  private def rewriting(change: PartialFunction[Event, List[Event]]) =
+    Bug(rewrite = change.applyOrElse(_, List(_: Event)))
+
+  private def distorting(change: PartialFunction[Decision, List[Decision]]) =
+    Bug(distort = change.applyOrElse(_, List(_: Decision)))
+
+  private def planted(name: String, symptom: String)(bug: => Bug): Unit =
+    test(s"catches a ledger that $name") {
+      val found = (0L until 300).iterator.flatMap(violation(_, bug).iterator).take(1).toList
+      assert(found.exists(symptom.r.findFirstIn(_).isDefined), found)
+    }
+
+  private val WrongBooks = "totals differ|passes the budget|uses more"
+
+  planted("credits a worker when its task ends", WrongBooks) {
+    var pids = Map.empty[Long, Int]
+    rewriting {
+      case asked: Event.Asked =>
+        pids += asked.taskId -> asked.pid
+        List(asked)
+      case ended: Event.TaskEnded => ended :: pids.get(ended.taskId).map(Event.WorkerGone).toList
+    }
+  }
+
+  planted("believes a report that crossed a grant", WrongBooks) {
+    rewriting { case report: Event.Reported => List(report, report.copy(waiting = false)) }
+  }
+
+  planted("forgets kept models", WrongBooks) {
+    rewriting { case r: Event.Reported => List(r.copy(usage = Usage(r.usage.insideBytes, 0, 0))) }
+  }
+
+  planted("ignores strangers", "passes the budget")(rewriting { case _: Event.Resized => Nil })
+
+  planted("misses a worker's death", "totals differ")(rewriting { case _: Event.WorkerGone => Nil })
+
+  planted("answers twice", "ended twice")(distorting { case r: Decision.Refuse => List(r, r) })
+
+  planted("never recalls", "never finished")(distorting { case _: Decision.Recall => Nil })
+
+  planted("never retires", "never finished")(distorting { case _: Decision.Retire => Nil })
+
+  planted("never preempts", "never finished")(distorting { case _: Decision.Preempt => Nil })
+}

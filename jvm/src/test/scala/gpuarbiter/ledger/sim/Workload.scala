@@ -1,0 +1,85 @@
+package gpuarbiter.ledger.sim
+
+import scala.util.Random
+
+import gpuarbiter.ledger.Size
+import gpuarbiter.ledger.Sizes.MiB
+
+/** One step of a UDF. */
+sealed trait Op
+
+object Op {
+  final case class Enter(size: Size, timeoutMs: Option[Long] = None) extends Op
+  case object Exit extends Op
+  final case class Work(ms: Int, usesCpu: Boolean) extends Op
+
+  /** Loads a model that outlives the block. */
+  final case class Keep(bytes: Long) extends Op
+
+  /** Passes a batch between chained UDFs, through a pipe that holds one. */
+  case object Send extends Op
+  case object Receive extends Op
+  case object Barrier extends Op
+}
+
+/** Each task is a list of chained UDFs. An infeasible stage must be refused, and no other. */
+final case class StagePlan(
+    shape: String,
+    startMs: Long,
+    tasks: List[List[List[Op]]],
+    barrier: Boolean = false,
+    feasible: Boolean = true)
+
+/** Random mixes of the workloads that break simpler admission rules. */
+final class Workload(random: Random) {
+  import Op._
+
+  val pythonMiB: Int = pick(10000, 10000, 12000, 14000)
+  val slots: Int = pick(1, 2, 2, 3, 4, 4, 8)
+  val stages: List[StagePlan] = List.fill(1 + random.nextInt(4))(stage(random.nextInt(4000).toLong))
+
+  private def pick[T](choices: T*): T = choices(random.nextInt(choices.size))
+  private def mib(n: Int) = Size.Exactly(n * MiB)
+  private def work = Work(pick(0, 100, 200, 400, 1500), random.nextBoolean())
+  private def block(size: Size, inside: Op*): List[Op] = Enter(size) :: inside.toList ::: List(Exit)
+  private def times(n: Int)(ops: => List[Op]) = List.fill(n)(ops).flatten
+
+  private def stage(startMs: Long): StagePlan = {
+    val count = 1 + random.nextInt(2 * slots)
+    def plain(shape: String)(udf: => List[Op]) = StagePlan(shape, startMs, List.fill(count)(List(udf)))
+    def chained(shape: String)(first: => List[Op], second: => List[Op]) =
+      StagePlan(shape, startMs, List.fill(count)(List(first, second)))
+    val size = pick(500, 1200, 3000, 4000, 7000, pythonMiB - 600)
+    val half = pick(1000, 3000, 4000, 4400)
+
+    random.nextInt(14) match {
+      case 0 => plain("per batch")(times(3)(block(mib(size), work)))
+      case 1 => plain("nested")(block(mib(half), work :: block(mib(half), work): _*))
+      case 2 =>
+        val depths = List(1000, 2000, 5000)
+        plain("nested thrice")(depths.flatMap(n => List(Enter(mib(n)), work)) ++ depths.map(_ => Exit))
+      case 3 | 4 =>
+        val each = pick(half, half, 6000, 7000)
+        def streaming(op: Op) = block(mib(each), times(3)(List(work, op)): _*)
+        chained("chained generators")(streaming(Send), Receive :: streaming(Receive).patch(2, Nil, 1))
+          .copy(feasible = 2 * (each + 600) <= pythonMiB)
+      case 5 =>
+        val each = pick(mib(3000), mib(6000), Size.All, Size.Share)
+        chained("chained per batch")(times(3)(block(each, work) :+ Send), times(3)(Receive :: block(each, work)))
+      case 6 => plain("kept model")(times(3)(block(mib(4000), Keep(3000 * MiB), work)))
+      case 7 => plain("skewed")(times(4)(block(mib(pick(9000, 1200, 1200, 1200, 1200)), work)))
+      case 8 => plain("CPU after its block")(block(mib(8000), work) :+ Work(2000, usesCpu = true))
+      case 9 => plain("all or share")(times(2)(block(pick(Size.All, Size.Share), work)))
+      case 10 => plain("impatient")(List(Enter(mib(size), Some(pick(0L, 300L, 2000L))), work, Exit))
+      case 11 =>
+        if (random.nextBoolean()) plain("no lease")(List(work))
+        else plain("too large")(block(mib(pythonMiB), work)).copy(feasible = false)
+      case _ =>
+        val ranks = pick(1, 2, 2, 3).min(slots)
+        val each = pick(Some(2500), Some(4000), Some(6000), None)
+        def late = Work(pick(0, 0, 0, 0, 500, 500, 3000, 40000), usesCpu = false)
+        val tasks = List.fill(ranks)(List(late :: block(each.fold[Size](Size.All)(mib), Barrier, work)))
+        StagePlan("barrier", startMs, tasks, barrier = true, each.forall(n => ranks * (n + 600) <= pythonMiB))
+    }
+  }
+}

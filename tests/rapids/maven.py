@@ -6,7 +6,8 @@ from pathlib import Path
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 _JARS = BUILD / "maven"
-_PLUGIN = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1"
+# Later versions (3.6.1, 3.8.1) also read the jar's POM, and fail on RAPIDS's missing parent POM.
+_PLUGIN = "org.apache.maven.plugins:maven-dependency-plugin:2.8"
 _TIMEOUT_S = 1800
 
 

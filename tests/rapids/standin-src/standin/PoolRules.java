@@ -3,6 +3,7 @@ package standin;
 import java.util.Arrays;
 import java.util.Locale;
 import org.apache.spark.SparkConf;
+import org.apache.spark.network.util.JavaUtils;
 
 /**
  * What RAPIDS makes of its settings on a discrete GPU without UCX. Pure, so that the checks against
@@ -30,9 +31,9 @@ public final class PoolRules {
   /** The pool's size, given what is free once the JVM's own context exists. */
   public static long poolBytes(SparkConf conf, long freeBytes, long totalBytes) {
     if (conf.contains(GPU + "allocSize")) {
-      return align(conf.getSizeAsBytes(GPU + "allocSize"));
+      return align(bytes(conf.get(GPU + "allocSize")));
     }
-    long reserve = conf.getSizeAsBytes(GPU + "reserve", "640m");
+    long reserve = bytes(conf.get(GPU + "reserve", "640m"));
     long least = share(conf, "minAllocFraction", "0.25", totalBytes);
     long most = share(conf, "maxAllocFraction", "1", totalBytes);
     long wanted = share(conf, "allocFraction", "1", freeBytes - reserve);
@@ -46,6 +47,10 @@ public final class PoolRules {
     double fraction = Double.parseDouble(conf.get(GPU + name, fallback));
     require(fraction >= 0 && fraction <= 1, GPU + name + " must be in [0, 1]");
     return align((long) (fraction * bytes));
+  }
+
+  private static long bytes(String size) {
+    return size.startsWith("-") ? -bytes(size.substring(1)) : JavaUtils.byteStringAsBytes(size);
   }
 
   private static long align(long bytes) {

@@ -1,0 +1,254 @@
+"""Holds the plugin and the stand-in to the real RAPIDS jars, on the simulated GPU.
+
+Run by `make test-rapids`. The file's name keeps it out of the default run: it downloads gigabytes.
+"""
+
+import contextlib
+import re
+import sys
+import textwrap
+import zipfile
+from typing import NamedTuple
+
+import pytest
+from py4j.java_gateway import JavaGateway
+from py4j.protocol import Py4JJavaError
+
+from rapids.grid import GPU, MEMORY, MIB, mode_settings, sizing_settings
+from rapids.javac import class_path
+from rapids.natives import build_natives
+from rapids.real_rules import RealRules
+from rapids.releases import RELEASES
+from rapids.standin import standin_jar
+from rapids.submit import submit
+from simgpu import Host
+
+# The first test of each release waits for the downloads.
+pytestmark = pytest.mark.timeout(3600)
+
+RAPIDS = "com.nvidia.spark.SQLPlugin"
+BOTH_PLUGINS = f"gpuarbiter.GpuArbiterPlugin,{RAPIDS}"
+CONTEXT_MB = 600
+PACKING_MB = 10  # Real RAPIDS takes this before it sizes its pool. The stand-in does not.
+REFUSED = "refused"
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=str)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def natives(tmp_path_factory):
+    root = tmp_path_factory.mktemp("natives")
+    build_natives(root)
+    return root
+
+
+@pytest.fixture(scope="module")
+def pointer_jar(release, tmp_path_factory):
+    """Brings in the real jar by its manifest, so that `spark.jars` does not copy a gigabyte."""
+    jar = tmp_path_factory.mktemp("pointer") / "rapids-pointer.jar"
+    lines = textwrap.wrap(release.jar().as_uri(), 50)  # A manifest's lines end at 72 bytes.
+    with zipfile.ZipFile(jar, "w") as archive:
+        archive.writestr("META-INF/MANIFEST.MF", "Class-Path: " + "\n ".join(lines) + "\n")
+    return jar
+
+
+@pytest.fixture
+def t4(natives, tmp_path):
+    return Host(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def gateway(release, natives):
+    """A JVM with the real jar, ours and the stand-in. Where names clash, the real class wins."""
+    spark = release.spark_home() / "jars"
+    jars = [natives, release.jar(), release.plugin_jar(), standin_jar(), spark / "*"]
+    (py4j,) = spark.glob("py4j-*.jar")
+    opened = JavaGateway.launch_gateway(
+        jarpath=str(py4j), classpath=class_path(jars), die_on_exit=True, redirect_stderr=sys.stderr
+    )
+    yield opened
+    opened.shutdown()
+    opened.java_process.kill()
+    opened.java_process.wait()
+
+
+@pytest.fixture(scope="module")
+def real(gateway):
+    return RealRules(gateway)
+
+
+def spark_conf(gateway, settings):
+    conf = gateway.jvm.org.apache.spark.SparkConf(False)
+    for key, value in settings.items():
+        conf.set(key, value)
+    return conf
+
+
+def scala_map(gateway, settings):
+    entries = gateway.jvm.java.util.HashMap()
+    entries.update(settings)
+    return gateway.jvm.org.apache.spark.api.python.PythonUtils.toScalaMap(entries)
+
+
+def outcome(rule, *arguments):
+    """The rule's answer, or REFUSED for an IllegalArgumentException. Other errors pass through."""
+    try:
+        return rule(*arguments)
+    except Py4JJavaError as error:
+        thrown = error.java_exception
+        if thrown.getClass().getSimpleName() == "InvocationTargetException":
+            thrown = thrown.getCause()
+        name = thrown.getClass().getSimpleName()
+        if name not in ("IllegalArgumentException", "NumberFormatException"):
+            raise
+        return REFUSED
+
+
+# The plugin's picture of RAPIDS
+
+
+def test_rapids_declares_every_key_in_our_classes(release, real):
+    with zipfile.ZipFile(release.plugin_jar()) as jar:
+        ours = [name for name in jar.namelist() if re.fullmatch(r"gpuarbiter/.*\.class", name)]
+        code = b" ".join(map(jar.read, ours))
+    keys = {key.decode() for key in re.findall(rb"spark\.rapids\.[\w.]*\w", code)}
+    assert GPU + "allocSize" in keys
+    assert keys - real.settings().keys() == set()
+
+
+def test_our_defaults_are_those_of_rapids(gateway, real):
+    ours, declared = gateway.jvm.gpuarbiter.rapids.Rapids, real.settings()
+    assert ours.DefaultReserveBytes() == declared[ours.Reserve()].defaultValue()
+    assert ours.resourceName(scala_map(gateway, {})) == declared[ours.ResourceName()].defaultValue()
+
+
+def test_we_know_when_rapids_takes_a_pool(gateway, real):
+    seen = set()
+    for settings in mode_settings():
+        conf = spark_conf(gateway, settings)
+        uses_gpu, pooled = outcome(real.usesGpu, conf), outcome(real.isPooled, conf)
+        if REFUSED not in (uses_gpu, pooled):
+            expected = ("Pooled" if pooled else "Uncapped") if uses_gpu else "Absent"
+            ours = gateway.jvm.gpuarbiter.rapids.Rapids(scala_map(gateway, settings))
+            assert ours.jvmUse().toString() == expected, settings
+            seen.add(expected)
+    assert seen == {"Pooled", "Uncapped", "Absent"}
+
+
+def test_we_predict_the_pool_that_a_user_sizes(gateway, real):
+    package, compared = gateway.jvm.gpuarbiter, 0
+    for settings in sizing_settings():
+        conf = spark_conf(gateway, settings)
+        ours = outcome(package.rapids.Rapids, scala_map(gateway, settings))
+        for free_bytes, total_bytes in MEMORY:
+            expected = outcome(real.poolBytes, conf, free_bytes, total_bytes)
+            if REFUSED not in (ours, expected):
+                card = package.ledger.CardMemory(total_bytes, 0, free_bytes + CONTEXT_MB * MIB)
+                predicted = ours.ownPoolBytes(card, CONTEXT_MB * MIB)
+                assert predicted == pytest.approx(expected, abs=512), (settings, free_bytes)
+                compared += 1
+    assert compared > 200
+
+
+# The plugin in front of the real one
+
+
+class Case(NamedTuple):
+    settings: dict[str, str]
+    pool_mb: int | None
+    lease_mb: int
+    stranger_mb: int = 0
+
+    def split(self):
+        # The JVM's packing pool is beyond its charge, so the plugin takes it from Python's part.
+        return {"pool_mb": self.pool_mb, "lease_mb": self.lease_mb - PACKING_MB}
+
+
+CASES = {
+    "S1-defaults": Case({}, 6930, 6330),
+    "S2-stranger": Case({}, 6414, 5814, stranger_mb=1032),
+    "S3-reserve": Case({GPU + "reserve": "10g"}, 4132 - PACKING_MB, 9128 + PACKING_MB),
+    "S4-no-pool": Case({GPU + "pool": "NONE"}, None, 13260),
+    "S5-small-pool": Case({"spark.gpuArbiter.jvmPool": "2g"}, 2048, 11212),
+}
+
+
+def rmm_getters(pool_mb):
+    return [True, False, -1] if pool_mb is None else [True, True, pool_mb * MIB]
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
+def test_rapids_keeps_to_the_split(release, natives, pointer_jar, t4, case):
+    conf = {
+        "spark.plugins": BOTH_PLUGINS,
+        "spark.jars": f"{release.plugin_jar()},{pointer_jar}",
+        "spark.driver.extraClassPath": natives,
+        **case.settings,
+    }
+    with t4.stranger(case.stranger_mb) if case.stranger_mb else contextlib.nullcontext():
+        seen = submit(release, t4, conf, ["rmm", "python_pools", "split"])
+    assert seen == {"rmm": rmm_getters(case.pool_mb), "python_pools": False, "split": case.split()}
+    assert t4.peak_mb() == case.stranger_mb + CONTEXT_MB + PACKING_MB + (case.pool_mb or 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "pool"), [("S1-defaults", "ASYNC"), ("S3-reserve", "ARENA"), ("S3-reserve", "DEFAULT")]
+)
+def test_the_split_holds_in_an_executor_process(release, natives, pointer_jar, t4, name, pool):
+    """Only the context class loader sees RAPIDS here, and only a read-back gives S3's pool."""
+    case, ours = CASES[name], class_path([natives, release.plugin_jar()])
+    conf = {
+        "spark.master": "local-cluster[1,1,1024]",
+        "spark.plugins": BOTH_PLUGINS,
+        "spark.jars": pointer_jar,
+        "spark.driver.extraClassPath": ours,
+        "spark.executor.extraClassPath": ours,
+        GPU + "pool": pool,
+        **case.settings,
+    }
+    assert submit(release, t4, conf, ["split"]) == {"split": case.split()}
+    assert t4.peak_mb() == CONTEXT_MB + PACKING_MB + case.pool_mb
+
+
+def test_without_us_rapids_takes_the_card_and_pools_in_python(release, natives, t4):
+    jars = class_path([natives, release.jar()])
+    conf = {"spark.plugins": RAPIDS, "spark.driver.extraClassPath": jars}
+    seen = submit(release, t4, conf, ["rmm", "python_pools"])
+    assert seen == {"rmm": rmm_getters(13732 - PACKING_MB), "python_pools": True}
+
+
+# The stand-in against the real one
+
+
+def test_the_standin_sizes_and_refuses_as_rapids_does(gateway, real):
+    standin, answers = gateway.jvm.standin.PoolRules, []
+    for settings in sizing_settings():
+        conf = spark_conf(gateway, settings)
+        for memory in MEMORY:
+            answers.append(outcome(real.poolBytes, conf, *memory))
+            assert outcome(standin.poolBytes, conf, *memory) == answers[-1], (settings, memory)
+    assert 200 < answers.count(REFUSED) < len(answers) - 200
+
+
+@pytest.mark.parametrize("rule", ["usesGpu", "isPooled", "resourceName"])
+def test_the_standin_reads_modes_as_rapids_does(gateway, real, rule):
+    for settings in mode_settings():
+        conf = spark_conf(gateway, settings)
+        expected = outcome(getattr(real, rule), conf)
+        assert outcome(getattr(gateway.jvm.standin.PoolRules, rule), conf) == expected, settings
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{GPU + "allocSize": "2g"}, {GPU + "pool": "NONE"}, {"spark.rapids.sql.mode": "explainOnly"}],
+    ids=["pool", "no-pool", "explain-only"],
+)
+def test_the_standin_answers_the_read_back_as_rapids_does(release, natives, t4, settings):
+    def getters(*entries):
+        conf = {"spark.plugins": RAPIDS, "spark.driver.extraClassPath": class_path(entries)}
+        return submit(release, t4, {**conf, **settings}, ["rmm"])
+
+    assert getters(standin_jar()) == getters(natives, release.jar())

@@ -2,6 +2,7 @@ package gpuarbiter.spark
 
 import scala.util.control.NonFatal
 
+import org.apache.spark.SparkEnv
 import org.apache.spark.api.plugin.PluginContext
 import org.slf4j.LoggerFactory
 
@@ -14,10 +15,12 @@ private[spark] final class DriverLink(context: PluginContext) {
   private val log = LoggerFactory.getLogger(getClass)
 
   val executorId: String = context.executorID()
-  val host: String = context.hostname()
 
   /** In local mode the executor runs in the driver's JVM. */
   val local: Boolean = executorId == "driver"
+
+  // `context.hostname` throws on a real executor, whose RPC endpoint has no address.
+  val host: String = if (local) context.hostname() else SparkEnv.get.blockManager.blockManagerId.host
 
   def info(text: String): Unit = {
     if (!local) log.info(text)

@@ -1,0 +1,102 @@
+package gpuarbiter.doctor
+
+import java.util.Base64
+
+import scala.collection.JavaConverters._
+import scala.util.{Failure, Success, Try}
+
+import com.fasterxml.jackson.databind.ObjectMapper
+
+import gpuarbiter.device.{DeviceException, Nvml}
+import gpuarbiter.ledger.CardMemory
+import gpuarbiter.ledger.Sizes.mib
+import gpuarbiter.spark.{Checks, Mode, Setting, Settings}
+
+/** What a set-up would give: a line for each kind of card, and what is wrong or worth knowing. */
+final case class Findings(
+    splits: Seq[String] = Nil,
+    problems: Seq[String] = Nil,
+    notes: Seq[String] = Nil) {
+  def ++(other: Findings): Findings =
+    Findings(splits ++ other.splits, problems ++ other.problems, notes ++ other.notes)
+}
+
+/** The JVM half of `gpu-arbiter doctor`. It starts no Spark, and reads GPUs only through NVML. */
+object Doctor {
+  final case class Card(name: String, memory: CardMemory, exclusive: Boolean = false)
+
+  /** Reads a request from `cli/doctor.py` on standard input, and prints the answer as one line. */
+  def main(arguments: Array[String]): Unit = {
+    val mapper = new ObjectMapper
+    val request = mapper.readTree(System.in)
+    val answer = mapper.createObjectNode()
+    val planned = Option(request.get("device_memory").textValue).map(Setting.DeviceMemory.key -> _)
+    Setting.DeviceMemory.read(planned.toMap) match {
+      case Left(why) =>
+        answer.put("wrong_call", why.replace(Setting.DeviceMemory.key, "--device-memory"))
+      case Right(plannedBytes) =>
+        val file = ConfFile.parse(Base64.getDecoder.decode(request.get("file").asText))
+        val pairs = request.get("conf").asScala.map(p => p.get(0).asText -> p.get(1).asText).toList
+        val conf = file.settings ++ pairs
+        val ignored = pairs.map(_._1).filterNot(_.startsWith("spark.")).map { key =>
+          s"--conf $key is ignored by Spark, since it does not start with 'spark.'."
+        }
+        val cards = plannedBytes.fold(cardsHere(conf))(bytes => Right(Seq(declared(bytes))))
+        val findings = Findings(Nil, file.problems ++ ignored, file.notes) ++ examine(conf, cards)
+        findings.splits.foldLeft(answer.putArray("splits"))(_.add(_))
+        findings.problems.foldLeft(answer.putArray("problems"))(_.add(_))
+        findings.notes.foldLeft(answer.putArray("notes"))(_.add(_))
+    }
+    System.out.write(mapper.writeValueAsBytes(answer) :+ '\n'.toByte)
+    System.out.flush()
+  }
+
+  /** @param cards the GPUs to plan for, or why there are none */
+  def examine(conf: Map[String, String], cards: Either[String, Seq[Card]]): Findings = {
+    val settings = new Settings(conf)
+    val checks = new Checks(conf)
+    def noSplit(why: String) = Findings(notes = Seq(s"No split is shown: $why."))
+    val plans = cards match {
+      case _ if settings.problems.nonEmpty => noSplit("the driver would not start")
+      case _ if settings.mode == Mode.Off => noSplit("under mode=off the plugin does nothing")
+      case Left(why) => noSplit(s"$why. Pass --device-memory to plan for a card that is elsewhere")
+      case Right(all) => all.distinct.map(plan(_, settings, checks)).foldLeft(Findings())(_ ++ _)
+    }
+    Findings(problems = settings.problems ++ checks.ofSettings) ++ plans
+  }
+
+  private def plan(card: Card, settings: Settings, checks: Checks): Findings = {
+    import card.{memory, name}
+    val exclusive = if (card.exclusive) Seq(exclusiveMode(name)) else Nil
+    Findings(problems = exclusive) ++ (Try {
+      if (settings.mode == Mode.Observe) settings.observedSplit(memory)
+      else {
+        val split = settings.split(memory)
+        settings.rapidsSettings(split, memory) // It throws if RAPIDS would refuse the pool.
+        split
+      }
+    } match {
+      case Success(split) =>
+        val free = s"${mib(memory.freeBytes)} of ${mib(memory.totalBytes)} MiB free"
+        val problems = checks.noLeaseFits(split, name).toList ++ checks.contexts(split, name)
+        Findings(Seq(s"$name, $free: ${split.describe}"), problems)
+      case Failure(e) =>
+        Findings(problems = Seq(s"Executors cannot start on $name. ${e.getMessage}"))
+    })
+  }
+
+  private def exclusiveMode(name: String) =
+    s"$name is in exclusive-process mode, so only one of the executor and its Python workers can " +
+      "open it. Run MPS, or have an administrator run `nvidia-smi -c DEFAULT`."
+
+  private def declared(bytes: Long) = Card("the declared GPU", CardMemory(bytes, 0, bytes))
+
+  private def cardsHere(conf: Map[String, String]): Either[String, Seq[Card]] = {
+    val found =
+      try Right(Nvml.devices().map(device => Card(device.name, device.memory(), device.exclusive)))
+      catch { case e: DeviceException => Left(s"NVML cannot size a GPU here (${e.getMessage})") }
+    found.filterOrElse(_.nonEmpty, "this host has no GPU").left.flatMap { why =>
+      Setting.DeviceMemory.get(conf).map(bytes => Seq(declared(bytes))).toRight(why)
+    }
+  }
+}

@@ -1,0 +1,72 @@
+package gpuarbiter.doctor
+
+import org.scalatest.funsuite.AnyFunSuite
+
+import gpuarbiter.ledger.CardMemory
+import gpuarbiter.ledger.Sizes.MiB
+import gpuarbiter.rapids.Rapids
+import gpuarbiter.spark.Settings
+
+class DoctorSuite extends AnyFunSuite {
+  private val t4 = Doctor.Card("T4", CardMemory(15360 * MiB, 388 * MiB, 14972 * MiB))
+  private val plugins = s"${Settings.Plugin},${Rapids.Plugin}"
+  private val assigned = "executor.resource.gpu.amount=1"
+
+  /** `settings` are separated by spaces, and lack their "spark.". */
+  private def examine(settings: String) = {
+    val pairs = s"plugins=$plugins $settings".split(' ').map(_.split("=", 2))
+    Doctor.examine(pairs.map(pair => s"spark.${pair(0)}" -> pair(1)).toMap, Right(Seq(t4, t4)))
+  }
+
+  private val sound = Seq(
+    "master=local[4]",
+    "master=spark://head:7077",
+    s"master=yarn $assigned",
+    "master=yarn gpuArbiter.budget=50%",
+    s"executor.cores=16 $assigned task.resource.gpu.amount=.25",
+    s"executor.cores=16 $assigned task.cpus=4",
+    "executor.cores=8 executor.resource.gpu.amount=2",
+    "master=local[8] gpuArbiter.mode=observe",
+    "executor.pyspark.memory=0"
+  )
+
+  for (settings <- sound) test(s"$settings is sound") {
+    val findings = examine(settings)
+    assert(findings.problems.isEmpty && findings.splits.size == 1)
+  }
+
+  private val unsound = Seq(
+    s"plugins=${Rapids.Plugin}" -> s"The plugin is not listed. Set spark.plugins=$plugins ",
+    s"plugins=other plugins.defaultList=${Rapids.Plugin}" -> s"Set spark.plugins.defaultList=$plugins ",
+    s"plugins=${Rapids.Plugin},${Settings.Plugin}" -> s"take the whole GPU. Set spark.plugins=$plugins",
+    "gpuarbiter.jvmPol=4g" -> "Did you mean spark.gpuArbiter.jvmPool?",
+    "gpuArbiter.jvmPool=4g rapids.memory.gpu.allocFraction=.5" -> "both size the RAPIDS pool",
+    "gpuArbiter.jvmPool=4g rapids.memory.gpu.reserve=1g gpuArbiter.mode=observe" -> "Under mode=enforce: ",
+    "gpuArbiter.jvmPool=20g" -> "Executors cannot start on T4. The JVM does not fit",
+    "gpuArbiter.jvmPool=2g rapids.memory.gpu.minAllocFraction=.5" -> "cannot start on T4. A RAPIDS pool of 2048",
+    "gpuArbiter.jvmPool=13500m master=local[8]" -> "No lease fits on T4",
+    "master=local[8]" -> "8 task slots x 600 MiB = 4800 of 6930 MiB",
+    s"executor.cores=6 $assigned" -> "Run at most 5 at a time",
+    "master=yarn" -> "find no room and wait",
+    "master=spark://head:7077 executor.cores=2" -> "find no room and wait",
+    "master=yarn gpuArbiter.mode=observe" -> "RAPIDS puts them all on GPU 0",
+    "executor.pyspark.memory=2048" -> "each Python worker to 2048 MiB."
+  )
+
+  for ((settings, problem) <- unsound) test(s"$settings is a problem") {
+    val problems = examine(settings).problems
+    assert(problems.size == 1 && problems.head.contains(problem))
+  }
+
+  test("the fix for contexts cures them") {
+    val fix = "gpuArbiter.jvmPool=4260m"
+    assert(examine("master=local[8]").problems.head.endsWith(s"set spark.$fix."))
+    assert(examine(s"master=local[8] $fix").problems.isEmpty)
+  }
+
+  test("no split is shown where there would be none") {
+    for (settings <- Seq("gpuArbiter.mode=off", "gpuArbiter.budget=plenty")) {
+      assert(examine(settings).splits.isEmpty && examine(settings).notes.size == 1)
+    }
+  }
+}

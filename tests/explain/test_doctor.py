@@ -1,0 +1,102 @@
+"""The `gpu-arbiter doctor` command. DoctorSuite and ConfFileSuite have each check and file form."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyspark
+import pytest
+
+from gpu_arbiter.cli import main
+from simgpu import Card
+from support.sessions import PLUGIN, RAPIDS, ROOT, environment
+
+SOUND = f"spark.plugins={PLUGIN},{RAPIDS}"
+
+
+@pytest.fixture
+def doctor(host, tmp_path):
+    """Runs the command on the simulated host, and returns its exit status and output."""
+
+    def run(*arguments):
+        env = os.environ | environment(host) | {"SPARK_CONF_DIR": str(tmp_path)}
+        folders = [tmp_path, ROOT / "python", Path(pyspark.__file__).parents[1], env["PYTHONPATH"]]
+        env["PYTHONPATH"] = os.pathsep.join(map(str, folders))
+        command = [sys.executable, "-m", "gpu_arbiter.cli", "doctor", *arguments]
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+        return result.returncode, (result.stdout + result.stderr).splitlines()
+
+    return run
+
+
+def test_a_sound_set_up_prints_this_hosts_split_and_makes_no_context(doctor, host):
+    assert doctor("--conf", SOUND) == (
+        0,
+        [
+            "Settings: no properties file, and --conf",
+            "Split: Tesla T4, 14972 of 15360 MiB free: 14972 budget - 512 headroom - 600 JVM "
+            "context - 6930 RAPIDS pool = 6930 MiB for Python; largest lease 6330 MiB",
+            "No problems found.",
+        ],
+    )
+    assert host.peak_mb() == 0
+
+
+def test_conf_overrides_sparks_default_file_for_a_card_elsewhere(doctor, host, tmp_path):
+    host.reset(cards=[Card(exclusive=True)], cuda_version=11040)
+    (tmp_path / "spark-defaults.conf").write_text(f"{SOUND}\nspark.gpuArbiter.jvmPool 2g\n")
+    code, lines = doctor("--device-memory", "40g", "--conf", "spark.gpuArbiter.jvmPool=6g")
+    assert code == 0
+    assert "40960 budget - 512 headroom - 600 JVM context - 6144 RAPIDS pool" in lines[1]
+
+
+def test_exclusive_mode_and_a_misread_line_are_problems(doctor, host, tmp_path):
+    host.reset(cards=[Card(exclusive=True)])
+    (tmp_path / "spark-defaults.conf").write_text(f"{SOUND}\r\n", encoding="utf-8-sig")
+    code, lines = doctor()
+    assert (code, lines[-1]) == (1, "2 problems found.")
+    assert lines[2].startswith(
+        "Problem: Line 1: Spark does not see spark.plugins, because it starts"
+    )
+    assert "exclusive-process mode" in lines[3]
+
+
+def test_without_a_gpu_the_settings_are_still_checked(doctor, host):
+    host.reset(cards=[])
+    code, lines = doctor("--conf", SOUND)
+    assert code == 0
+    assert "Pass --device-memory" in lines[1]
+
+
+def test_u6_doctor_names_the_address_space_limit_and_the_old_driver(doctor, host, tmp_path):
+    card = Card("Tesla V100", total_mb=16160, reserved_mb=0)
+    host.reset(cards=[card], old_driver=True, driver_version="470.82", cuda_version=11040)
+    (tmp_path / "cuml_cu12-24.10.0.dist-info").mkdir()
+    code, lines = doctor("--properties-file", str(Path(__file__).parent / "empty-card-oom.conf"))
+    plugin, limit, driver = (line for line in lines if line.startswith("Problem: "))
+    assert code == 1
+    assert f"Set {SOUND} " in plugin
+    worker_mb = 2816 if pyspark.__version__ < "4.2" else 11264
+    assert f"address space of each Python worker to {worker_mb} MiB" in limit
+    assert "supports CUDA 11.4, so it is older than these libraries: cuml-cu12 (CUDA 12)" in driver
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["--conf", "spark.plugins"], {}, "'spark.plugins' is not KEY=VALUE"),
+        (["--properties-file", "absent.conf"], {}, "cannot read 'absent.conf': No such file"),
+        (["--properties-file", "/dev/zero"], {}, "is over 1 MiB"),
+        (["--device-memory", "lots"], {}, "--device-memory=lots is not a size such as 4g"),
+        ([], {"JAVA_HOME": "absent"}, "Java was not found"),
+        ([], {"SPARK_HOME": "absent"}, "Set SPARK_HOME to your Spark"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(arguments, variables, message, capsys, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit) as caught:
+        main(["doctor", *arguments])
+    assert caught.value.code == 2
+    assert message in capsys.readouterr().err

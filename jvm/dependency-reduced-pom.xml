@@ -151,6 +151,7 @@
         <maven.compiler.release>17</maven.compiler.release>
         <spark.version>4.0.1</spark.version>
         <scala.version>2.13.16</scala.version>
+        <jackson.version>2.18.2</jackson.version>
       </properties>
     </profile>
   </profiles>
@@ -158,71 +159,89 @@
     <dependency>
       <groupId>org.scala-lang</groupId>
       <artifactId>scala-library</artifactId>
-      <version>2.12.18</version>
+      <version>2.13.16</version>
       <scope>provided</scope>
     </dependency>
     <dependency>
       <groupId>org.apache.spark</groupId>
-      <artifactId>spark-core_2.12</artifactId>
-      <version>3.5.1</version>
+      <artifactId>spark-core_2.13</artifactId>
+      <version>4.0.1</version>
+      <scope>provided</scope>
+    </dependency>
+    <dependency>
+      <groupId>com.fasterxml.jackson.core</groupId>
+      <artifactId>jackson-core</artifactId>
+      <version>2.18.2</version>
+      <scope>provided</scope>
+    </dependency>
+    <dependency>
+      <groupId>javax.servlet</groupId>
+      <artifactId>javax.servlet-api</artifactId>
+      <version>4.0.1</version>
+      <scope>provided</scope>
+    </dependency>
+    <dependency>
+      <groupId>jakarta.servlet</groupId>
+      <artifactId>jakarta.servlet-api</artifactId>
+      <version>5.0.0</version>
       <scope>provided</scope>
     </dependency>
     <dependency>
       <groupId>org.scalatest</groupId>
-      <artifactId>scalatest_2.12</artifactId>
+      <artifactId>scalatest_2.13</artifactId>
       <version>3.2.19</version>
       <scope>test</scope>
       <exclusions>
         <exclusion>
-          <artifactId>scalatest-core_2.12</artifactId>
+          <artifactId>scalatest-core_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-featurespec_2.12</artifactId>
+          <artifactId>scalatest-featurespec_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-flatspec_2.12</artifactId>
+          <artifactId>scalatest-flatspec_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-freespec_2.12</artifactId>
+          <artifactId>scalatest-freespec_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-funsuite_2.12</artifactId>
+          <artifactId>scalatest-funsuite_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-funspec_2.12</artifactId>
+          <artifactId>scalatest-funspec_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-propspec_2.12</artifactId>
+          <artifactId>scalatest-propspec_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-refspec_2.12</artifactId>
+          <artifactId>scalatest-refspec_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-wordspec_2.12</artifactId>
+          <artifactId>scalatest-wordspec_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-diagrams_2.12</artifactId>
+          <artifactId>scalatest-diagrams_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-matchers-core_2.12</artifactId>
+          <artifactId>scalatest-matchers-core_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-shouldmatchers_2.12</artifactId>
+          <artifactId>scalatest-shouldmatchers_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
         <exclusion>
-          <artifactId>scalatest-mustmatchers_2.12</artifactId>
+          <artifactId>scalatest-mustmatchers_2.13</artifactId>
           <groupId>org.scalatest</groupId>
         </exclusion>
       </exclusions>
@@ -231,6 +250,7 @@
   <properties>
     <scala.binary.version>2.12</scala.binary.version>
     <maven.compiler.release>8</maven.compiler.release>
+    <jackson.version>2.15.2</jackson.version>
     <spark.version>3.5.1</spark.version>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <scala.version>2.12.18</scala.version>

@@ -18,6 +18,7 @@
     <scala.binary.version>2.12</scala.binary.version>
     <scala.version>2.12.18</scala.version>
     <spark.version>3.5.1</spark.version>
+    <jackson.version>2.15.2</jackson.version>
     <maven.compiler.release>8</maven.compiler.release>
   </properties>
 
@@ -28,6 +29,7 @@
         <scala.binary.version>2.13</scala.binary.version>
         <scala.version>2.13.16</scala.version>
         <spark.version>4.0.1</spark.version>
+        <jackson.version>2.18.2</jackson.version>
         <maven.compiler.release>17</maven.compiler.release>
       </properties>
     </profile>
@@ -49,6 +51,26 @@
       <groupId>org.apache.spark</groupId>
       <artifactId>spark-core_${scala.binary.version}</artifactId>
       <version>${spark.version}</version>
+      <scope>provided</scope>
+    </dependency>
+    <!-- The version that this Spark ships. Maven would pick an older one, which cannot link. -->
+    <dependency>
+      <groupId>com.fasterxml.jackson.core</groupId>
+      <artifactId>jackson-core</artifactId>
+      <version>${jackson.version}</version>
+      <scope>provided</scope>
+    </dependency>
+    <!-- The tab answers through whichever of the two its Spark has. -->
+    <dependency>
+      <groupId>javax.servlet</groupId>
+      <artifactId>javax.servlet-api</artifactId>
+      <version>4.0.1</version>
+      <scope>provided</scope>
+    </dependency>
+    <dependency>
+      <groupId>jakarta.servlet</groupId>
+      <artifactId>jakarta.servlet-api</artifactId>
+      <version>5.0.0</version>
       <scope>provided</scope>
     </dependency>
     <dependency>

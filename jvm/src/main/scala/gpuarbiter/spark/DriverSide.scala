@@ -5,7 +5,7 @@ import java.util
 
 import org.apache.spark.{SparkContext, SparkException}
 import org.apache.spark.api.plugin.{DriverPlugin, PluginContext}
-import org.apache.spark.scheduler.{SparkListener, SparkListenerExecutorRemoved}
+import org.apache.spark.scheduler.{SparkListener, SparkListenerExecutorRemoved, SparkListenerJobEnd}
 import org.slf4j.LoggerFactory
 
 import gpuarbiter.spark.Messages._
@@ -14,26 +14,42 @@ import gpuarbiter.spark.Messages._
 final class DriverSide extends DriverPlugin {
   private val log = LoggerFactory.getLogger(getClass)
   private val cluster = new ClusterState
+  private val checking = new Optional("Executors' splits will not be checked", log.warn(_))
   @volatile private var sparkContext = Option.empty[SparkContext]
+  @volatile private var monitor = Option.empty[Monitor]
+
+  /** Until they have found fault with a split: one warning stands for all executors. */
+  @volatile private var splitChecks = Option.empty[Checks]
 
   override def init(sc: SparkContext, context: PluginContext): util.Map[String, String] = {
-    val problems = new Settings(context.conf().getAll.toMap).problems
+    val conf = context.conf().getAll.toMap
+    val settings = new Settings(conf)
+    val problems = settings.problems
     if (problems.nonEmpty) {
       throw new SparkException(problems.mkString("spark-gpu-arbiter cannot start:\n  ", "\n  ", ""))
     }
     sparkContext = Some(sc)
     new Optional("Python workers must have spark-gpu-arbiter installed", log.warn(_))(
       shipClient(sc, context))
-    sc.addSparkListener(new SparkListener {
-      override def onExecutorRemoved(event: SparkListenerExecutorRemoved): Unit =
-        cluster.remove(event.executorId)
-    })
-    DriverSide.current = Some(cluster)
+    monitor = Some(new Monitor(sc, observing = settings.mode == Mode.Observe))
+    if (settings.mode != Mode.Off) {
+      checking {
+        val checks = new Checks(conf)
+        checks.ofSettings.foreach(log.warn(_))
+        splitChecks = Some(checks)
+      }
+      monitor.foreach(_.start(context.metricRegistry()))
+      sc.addSparkListener(listener)
+    }
+    DriverSide.current = monitor
     util.Collections.emptyMap()
   }
 
   override def receive(bytes: AnyRef): AnyRef = decode(bytes) match {
-    case state: State => encode(cluster.update(state, System.nanoTime() / 1000000))
+    case state: State =>
+      monitor.foreach(_.record(state))
+      checking(checkSplit(state))
+      encode(cluster.update(state, System.nanoTime() / 1000000))
     case Notice(text, warning) =>
       if (warning) log.warn(text) else log.info(text)
       null
@@ -44,7 +60,25 @@ final class DriverSide extends DriverPlugin {
     case other => throw new IllegalArgumentException(s"Unexpected message: $other")
   }
 
-  override def shutdown(): Unit = DriverSide.current = None
+  override def shutdown(): Unit = {
+    DriverSide.current = None
+    monitor.foreach(_.close())
+  }
+
+  private def listener = new SparkListener {
+    override def onExecutorRemoved(event: SparkListenerExecutorRemoved): Unit = {
+      cluster.remove(event.executorId)
+      monitor.foreach(_.executorEnded(event.executorId))
+    }
+
+    override def onJobEnd(event: SparkListenerJobEnd): Unit = monitor.foreach(_.jobEnded())
+  }
+
+  private def checkSplit(state: State): Unit =
+    splitChecks.flatMap(_.contexts(state.snapshot.split, state.gpuName)).foreach { warning =>
+      log.warn(warning)
+      splitChecks = None
+    }
 
   /** PySpark reads `spark.submit.pyFiles` once the context is up, and takes a jar for a zip. */
   private def shipClient(sc: SparkContext, context: PluginContext): Unit = {
@@ -63,8 +97,8 @@ final class DriverSide extends DriverPlugin {
 object DriverSide {
 
   /** A JVM has at most one SparkContext. */
-  @volatile private var current = Option.empty[ClusterState]
+  @volatile private var current = Option.empty[Monitor]
 
   /** For `gpu_arbiter.status`: the state as JSON, or null if the plugin is not running. */
-  def statusJson(): String = current.map(_.json).orNull
+  def statusJson(): String = current.map(_.statusJson).orNull
 }

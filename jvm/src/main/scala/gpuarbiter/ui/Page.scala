@@ -1,0 +1,90 @@
+package gpuarbiter.ui
+
+import scala.util.Try
+import scala.xml.{Elem, Node, Text}
+
+import gpuarbiter.report.{Report, Summary}
+
+/**
+ * The content of the GPU Memory tab, 20 GPUs at a time. Names come from users' code, and enter
+ * only as text nodes.
+ *
+ * @param root the path of the application's UI, behind any proxy
+ */
+final class Page(report: Report, root: String) {
+  private val GpusPerPage = 20
+
+  /** A page number that is not one gives the nearest page. */
+  def render(page: Option[String]): Seq[Node] = {
+    val pages = report.gpus.grouped(GpusPerPage).toVector
+    val number = page.flatMap(p => Try(p.toInt).toOption).getOrElse(1).min(pages.size).max(1)
+    val gpus = pages.lift(number - 1).fold(note("No executor has reported a GPU."))(_.flatMap(gpu))
+    note(s"As of ${Charts.time(report.timeMs)}. ${Summary.totals(report)}") ++
+      observing ++ pager(number, pages.size) ++ gpus ++
+      omitted(report.omittedGpus, "GPUs") ++ leases
+  }
+
+  private def observing: Seq[Node] =
+    if (report.observing) <div class="alert alert-info">{Summary.Observing}</div> else Nil
+
+  private def pager(number: Int, count: Int): Seq[Node] = {
+    def link(to: Int, label: String): Seq[Node] =
+      if (to < 1 || to > count) Nil else <a href={s"$root/gpu-memory/?page=$to"}>{label}</a>
+    val place = s"Page $number of $count; GPUs with waiters come first."
+    if (count < 2) Nil else <p>{place} {link(number - 1, "Previous")} {link(number + 1, "Next")}</p>
+  }
+
+  private def gpu(gpu: Report.Gpu): Seq[Node] = {
+    val ended = if (gpu.ended) " (ended)" else ""
+    val facts = s"Budget ${gpu.budgetMb} MiB, of which ${gpu.pythonMb} for Python; largest lease " +
+      s"${gpu.largestLeaseMb} MiB${if (gpu.jvmUncapped) "; the JVM is uncapped" else ""}."
+    <section class="gpu mb-3">
+      <h4>{s"Executor ${gpu.executorId} on ${gpu.host}: ${gpu.name}$ended"}</h4>
+      <p class="mb-2">{facts} <small>{gpu.uuid.getOrElse("")}</small></p>
+      {Charts.bar(gpu.use)}
+      {Charts.legend(gpu.use)}
+      {gpu.timeline.toList.flatMap(Charts.timeline)}
+      {holders(gpu) ++ omitted(gpu.omittedHolders, "holders")}
+      {waiters(gpu) ++ omitted(gpu.omittedWaiters, "waiters")}
+    </section>
+  }
+
+  private def holders(gpu: Report.Gpu) =
+    table("holders", "Holder", "Pid", "Stage", "Task", "Grant (MiB)", "Held (MiB)", "Charge (MiB)")(
+      gpu.holders.map { h =>
+        val where = h.stageId.fold[Node](Text("idle"))(stage(_, h.stageAttempt.getOrElse(0)))
+        Seq[Any](h.name, h.pid, where, h.taskId.mkString, h.grantMb, h.heldMb, h.chargeMb)
+      })
+
+  private def waiters(gpu: Report.Gpu) =
+    table("waiters", "Waiter", "Pid", "Stage", "Task", "Asked (MiB)", "Waited (s)")(
+      gpu.waiters.map { w =>
+        Seq[Any](w.name, w.pid, stage(w.stageId, w.stageAttempt), w.taskId, w.askedMb, w.waitS)
+      })
+
+  private def leases: Seq[Node] = {
+    val rows = report.leases.map { l =>
+      Seq[Any](l.name, l.blocks, l.askedMb, l.peakMb, l.waitS, l.suggestedMb.mkString)
+    }
+    val headings = Seq("Name", "Blocks", "Asked (MiB)", "Peak (MiB)", "Waited (s)", "Suggested mb")
+    <h4>Leases</h4> +: (if (rows.isEmpty) note("No block has ended.")
+                        else table("leases", headings: _*)(rows))
+  }
+
+  private def stage(id: Int, attempt: Int): Elem =
+    <a href={s"$root/stages/stage/?id=$id&attempt=$attempt"}>{id}</a>
+
+  private def table(kind: String, headings: String*)(rows: Seq[Seq[Any]]): Seq[Node] =
+    if (rows.isEmpty) Nil
+    else {
+      <table class={s"$kind table table-bordered table-sm table-striped sortable"}>
+        <thead><tr>{headings.map(heading => <th>{heading}</th>)}</tr></thead>
+        <tbody>{rows.map(row => <tr>{row.map(cell => <td>{cell}</td>)}</tr>)}</tbody>
+      </table>
+    }
+
+  private def omitted(count: Int, what: String): Seq[Node] =
+    if (count == 0) Nil else note(s"$count more $what are not shown.")
+
+  private def note(text: String): Seq[Node] = <p>{text}</p>
+}

@@ -186,6 +186,7 @@
               <goal>shade</goal>
             </goals>
             <configuration>
+              <createDependencyReducedPom>false</createDependencyReducedPom>
               <outputFile>../python/gpu_arbiter/jars/${project.build.finalName}.jar</outputFile>
               <filters>
                 <filter>

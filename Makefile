@@ -3,6 +3,7 @@
 NEWEST_SPARK := 4.3.0
 SPARK ?= $(NEWEST_SPARK)
 PYTHON ?= python3
+GPU_PYTHON ?= $(firstword $(wildcard build/venv/bin/python) $(PYTHON))
 
 SCALA := $(if $(filter 3.%,$(SPARK)),2.12,2.13)
 BIN := build/venv/bin
@@ -16,7 +17,8 @@ export SPARK_LOCAL_IP := 127.0.0.1
 export MAVEN_OPTS ?= -XX:TieredStopAtLevel=1 -XX:+UseSerialGC
 unexport SPARK_HOME
 
-.PHONY: setup jars wheel demo test test-scala test-python test-rapids lint format clean
+.PHONY: setup jars wheel demo test test-scala test-python test-install test-rapids
+.PHONY: soak bench gpu-check gpu-check-bundle test-gpu-check docs lint format clean
 
 setup: build/simgpu.done build/pyspark/$(SPARK).done $(call JAR,$(SCALA))
 
@@ -36,8 +38,35 @@ test-scala:
 test-python: setup jars
 	$(RUN) -m pytest $(PYTEST_ARGS)
 
+test-install: setup
+	$(RUN) -m pytest tests/install_checks.py
+
 test-rapids: setup jars
 	$(RUN) -m pytest tests/rapids/real_jar_checks.py
+
+soak: setup
+	GPU_ARBITER_SEEDS=20000 $(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.ledger.sim.SimulationSuite
+	$(RUN) -m pytest -s tests/soak_checks.py
+
+bench: setup
+	$(call MVN,$(SCALA)) test-compile
+	$(RUN) benchmarks/run.py $(BENCH_ARGS)
+
+# A GPU host without Maven runs the build/gpu-check that was brought to it.
+gpu-check: $(if $(shell command -v mvn),build/gpu-check/run)
+	PYTHON=$(GPU_PYTHON) build/gpu-check/run
+
+gpu-check-bundle: build/gpu-check/run
+	rm -rf build/gpu-check/runtime && mkdir -p dist
+	jlink --add-modules java.base,java.logging,jdk.unsupported --strip-java-debug-attributes \
+	  --no-header-files --no-man-pages --output build/gpu-check/runtime
+	tar czf dist/gpu-check.tar.gz -C build gpu-check
+
+test-gpu-check: setup gpu-check-bundle
+	$(RUN) -m pytest -s tests/bundle_checks.py
+
+docs:
+	GPU_ARBITER_WRITE_DOCS=1 $(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.spark.SettingsPageSuite
 
 lint: build/venv.done
 	$(BIN)/ruff check
@@ -71,3 +100,7 @@ build/pyspark/%.done: | build/venv.done
 build/simgpu.done: build/venv.done $(shell find tests/simgpu -type f -not -name '*.pyc')
 	PYTHONPATH=tests $(BIN)/python -m simgpu.build
 	touch $@
+
+build/gpu-check/run: build/pyspark/$(SPARK).done $(call JAR,$(SCALA)) $(wildcard benchmarks/gpu_check/*)
+	$(call MVN,$(SCALA)) test-compile
+	benchmarks/gpu_check/assemble.sh $(SCALA) build/pyspark/$(SPARK)/pyspark/jars

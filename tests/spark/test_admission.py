@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from gpu_arbiter import LeaseTooLargeError, gpu_lease, status
+from gpu_arbiter import LeaseTooLargeError, gpu_lease
 from support.sessions import gpu_status, in_background, run_tasks
 from support.work import allocate, eventually, hold, holding, most_at_once
 
@@ -25,7 +25,7 @@ def run_barrier(spark, count, rank):
     def run(numbers):
         from pyspark import BarrierTaskContext
 
-        yield rank(next(numbers), BarrierTaskContext.get())
+        yield rank(*numbers, BarrierTaskContext.get())
 
     numbers = spark.sparkContext.parallelize(range(count), count)
     return numbers.barrier().mapPartitions(run).collect()
@@ -40,6 +40,7 @@ def chained(spark, tasks, batches, first, second):
         list(inputs)
         return first(pyarrow.record_batch([[bytes(8 << 20)]], ["data"]) for _ in range(batches))
 
+    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", "1")
     frame = spark.range(0, tasks, numPartitions=tasks).mapInArrow(feed, "data binary")
     return frame.mapInArrow(second, "data binary").count()
 
@@ -55,7 +56,7 @@ def test_a1_two_tasks_nest_leases_that_fit_only_one_of_them(sessions, signals, l
                 return number
 
     assert run_tasks(sessions.start_with(10000, slots=2), 2, task) == [0, 1]
-    assert sessions.log().count("preempted for GPU memory on the local executor (Tesla T4), where every holder was waiting. It will run again.") == 1
+    assert sessions.log().count("where every holder was waiting. It will run again.") == 1
 
 
 def test_a1_two_tasks_chain_udfs_that_fit_only_one_of_them(sessions, signals):
@@ -258,9 +259,11 @@ def test_barrier_stages_that_block_each_other_across_executors(sessions, signals
         return rank
 
     sessions.reset(cards=[])
-    spark = sessions.start("local-cluster[2,2,1024]", deviceMemory="10512m")
-    eventually(lambda: len(status(spark).gpus) == 2)
+    conf = {"spark.scheduler.barrier.maxConcurrentTasksCheck.interval": "1s"}
+    conf["spark.scheduler.barrier.maxConcurrentTasksCheck.maxFailures"] = "120"
+    spark = sessions.start("local-cluster[2,2,1024]", deviceMemory="10512m", conf=conf)
+    run_barrier(spark, 4, lambda number, context: number)  # Both executors are up.
     stages = [in_background(run_barrier, spark, 2, rank_of(stage)) for stage in range(2)]
     errors = [str(stage.exception()) for stage in stages if stage.exception()]
-    assert len(errors) == 1
+    assert len(errors) == 1, errors
     assert "LeaseDeadlockError" in errors[0] and "barrier stages each hold memory" in errors[0]

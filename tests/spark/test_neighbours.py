@@ -4,13 +4,14 @@ import time
 
 import pytest
 
-from gpu_arbiter import LeaseTimeoutError, gpu_lease
+from gpu_arbiter import LeaseTimeoutError, gpu_lease, jar_path
 from support.sessions import gpu_status, in_background, run_tasks
 from support.work import allocate, eventually, hold, holding, most_at_once
 
 
 def test_u8_cupy_beside_a_default_pool_fails_without_the_plugin(sessions):
     spark = sessions.start("local[4]", rapids=True, plugin=False)
+    spark.sparkContext.addPyFile(jar_path())
     with pytest.raises(Exception, match="OutOfMemoryError|cudaErrorMemoryAllocation"):
         spark.range(0, 8, numPartitions=8).foreachPartition(lambda _: allocate(2300))
     assert sessions.host.failed_allocations() > 0

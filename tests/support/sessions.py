@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from unittest import mock
 
 import gpu_arbiter
 from rapids.standin import standin_jar
@@ -33,7 +34,7 @@ appender.file.type = File
 appender.file.name = file
 appender.file.fileName = {path}
 appender.file.layout.type = PatternLayout
-appender.file.layout.pattern = %d{{HH:mm:ss.SSS}} %p %c{{1}}: %m%n
+appender.file.layout.pattern = %d{{HH:mm:ss.SSS}} %p %c{{1}}: %m%n%ex{{short}}
 logger.arbiter.name = gpuarbiter
 logger.arbiter.level = debug
 """
@@ -52,7 +53,7 @@ def environment(host):
 class Sessions:
     """Starts the JVM, and then one session at a time in it."""
 
-    def __init__(self, host, folder):
+    def __init__(self, host, folder, java_options=JAVA_OPTIONS):
         from pyspark import SparkConf, SparkContext
 
         self.host = host
@@ -64,7 +65,7 @@ class Sessions:
         conf.set("spark.jars", str(standin_jar()))
         conf.set("spark.sql.warehouse.dir", str(folder / "warehouse"))
         conf.set(
-            "spark.driver.extraJavaOptions", f"{JAVA_OPTIONS} -Dlog4j2.configurationFile={config}"
+            "spark.driver.extraJavaOptions", f"{java_options} -Dlog4j2.configurationFile={config}"
         )
         self._environment = environment(host)
         with self._patched_environment():
@@ -107,8 +108,6 @@ class Sessions:
 
     @contextlib.contextmanager
     def _patched_environment(self):
-        from unittest import mock
-
         with mock.patch.dict(os.environ, self._environment):
             yield
 

@@ -12,11 +12,12 @@ const char *cudaGetErrorString(int status);
 
 #define CUDF(method, ...) Java_ai_rapids_cudf_##method(JNIEnv *env, jclass owner, ##__VA_ARGS__)
 
+static void fail(JNIEnv *env, const char *message) {
+  (*env)->ThrowNew(env, (*env)->FindClass(env, "java/lang/IllegalStateException"), message);
+}
+
 static int succeeded(JNIEnv *env, int status) {
-  if (status != 0) {
-    jclass error = (*env)->FindClass(env, "java/lang/IllegalStateException");
-    (*env)->ThrowNew(env, error, cudaGetErrorString(status));
-  }
+  if (status != 0) fail(env, cudaGetErrorString(status));
   return status == 0;
 }
 
@@ -47,6 +48,11 @@ jlong CUDF(Rmm_newCudaAsyncMemoryResource, jlong bytes) { return take_pool(env, 
 jlong CUDF(Rmm_newArenaMemoryResource, jlong parent, jlong bytes) { return take_pool(env, bytes); }
 jlong CUDF(Rmm_newPoolMemoryResource, jlong parent, jlong bytes) { return take_pool(env, bytes); }
 
+/* A background thread copies time zones to the device. RAPIDS survives an exception there, but a
+ * missing function would be an Error, which ends an executor. */
+void CUDF(Cuda_asyncMemcpyOnStream) { fail(env, "this device holds no data"); }
+void CUDF(Cuda_memcpyOnStream) { fail(env, "this device holds no data"); }
+
 /* The other calls that start-up makes get a fixed answer, whatever their arguments and type.
  * RAPIDS's task hooks and shutdown need more: they fail, and Spark only logs that. */
 #define CUDF_ANSWER(method, value) jlong Java_ai_rapids_cudf_##method(void) { return value; }
@@ -65,11 +71,13 @@ JNI_ANSWER(Hash_getMaxStackDepth, 8)
 JNI_ANSWER(JSONUtils_getMaxJSONPathDepth, 16)
 
 /* 1 serves as "true", as a handle that is never followed, and as no result. */
+CUDF_ANSWER(Cuda_streamSynchronize, 1)
 CUDF_ANSWER(NvtxRange_pop, 1)
 CUDF_ANSWER(NvtxRange_push, 1)
 CUDF_ANSWER(Rmm_allocInternal, 1)
 CUDF_ANSWER(Rmm_configureDefaultCudfPinnedPoolSize, 1)
 CUDF_ANSWER(Rmm_configureDefaultCudfPinnedPoolSizeImpl, 1)
+CUDF_ANSWER(Rmm_free, 1)
 CUDF_ANSWER(Rmm_initDefaultCudaDevice, 1)
 CUDF_ANSWER(Rmm_newCudaMemoryResource, 1)
 CUDF_ANSWER(Rmm_newEventHandlerResourceAdaptor, 1)
@@ -77,7 +85,9 @@ CUDF_ANSWER(Rmm_newLimitingResourceAdaptor, 1)
 CUDF_ANSWER(Rmm_newTrackingResourceAdaptor, 1)
 CUDF_ANSWER(Rmm_setCurrentDeviceResourceInternal, 1)
 JNI_ANSWER(SparkResourceAdaptor_checkAndBreakDeadlocks, 1)
+JNI_ANSWER(SparkResourceAdaptor_cpuDeallocate, 1)
 JNI_ANSWER(SparkResourceAdaptor_createNewAdaptor, 1)
 JNI_ANSWER(SparkResourceAdaptor_getCurrentThreadId, 1)
 JNI_ANSWER(SparkResourceAdaptor_initializeLoggerNative, 1)
+JNI_ANSWER(SparkResourceAdaptor_postCpuAllocSuccess, 1)
 JNI_ANSWER(SparkResourceAdaptor_preCpuAlloc, 1)

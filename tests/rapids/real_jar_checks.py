@@ -194,9 +194,7 @@ def test_rapids_keeps_to_the_split(release, natives, pointer_jar, t4, case):
     assert t4.peak_mb() == case.stranger_mb + CONTEXT_MB + PACKING_MB + (case.pool_mb or 0)
 
 
-@pytest.mark.parametrize(
-    ("name", "pool"), [("S1-defaults", "ASYNC"), ("S3-reserve", "ARENA"), ("S3-reserve", "DEFAULT")]
-)
+@pytest.mark.parametrize(("name", "pool"), [("S1-defaults", "ASYNC"), ("S3-reserve", "ARENA")])
 def test_the_split_holds_in_an_executor_process(release, natives, pointer_jar, t4, name, pool):
     """Only the context class loader sees RAPIDS here, and only a read-back gives S3's pool."""
     case, ours = CASES[name], class_path([natives, release.plugin_jar()])

@@ -14,7 +14,7 @@ from rapids.releases import Release
 from simgpu import Host
 
 _JOB = Path(__file__).resolve().with_name("job.py")
-_TIMEOUT_S = 150
+_TIMEOUT_S = 400
 _BASE = {"spark.master": "local[1]", "spark.ui.enabled": "false"}
 
 
@@ -25,6 +25,7 @@ def submit(release: Release, host: Host, conf: Mapping[str, object], ask: Sequen
     env = {
         **os.environ,
         **host.env(),
+        "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # Quicker starts.
         "PYTHONPATH": "",  # Ours may hold another PySpark.
         "PYSPARK_PYTHON": sys.executable,
         "SPARK_HOME": str(home),

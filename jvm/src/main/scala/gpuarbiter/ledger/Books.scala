@@ -78,6 +78,7 @@ private[ledger] final class Worker(val pid: Int, var contextBytes: Long) {
 private[ledger] final class Books(var split: Split, val observing: Boolean) {
   var nowMs = 0L
   var strangerBytes = 0L
+  var counters: Counters = Counters()
 
   /** When memory last came back, or a holder last worked. */
   var progressMs: Long = Never

@@ -9,7 +9,17 @@ final case class Counters(
     recalls: Long = 0,
     retirements: Long = 0,
     preemptions: Long = 0,
-    waitMs: Long = 0)
+    waitMs: Long = 0) {
+
+  /** A retirement counts only once the worker is gone, since Spark may not have it idle. */
+  private[ledger] def after(decision: Decision): Counters = decision match {
+    case _: Decision.Grant => copy(grants = grants + 1)
+    case r: Decision.Refuse if r.refusal != Refusal.Cancelled => copy(refusals = refusals + 1)
+    case _: Decision.Recall => copy(recalls = recalls + 1)
+    case _: Decision.Preempt => copy(preemptions = preemptions + 1)
+    case _ => this
+  }
+}
 
 /** The blocks that ran under one lease name: their largest size and peak, and their total wait. */
 final case class LeaseStats(blocks: Long, askedBytes: Long, peakBytes: Long, waitMs: Long) {

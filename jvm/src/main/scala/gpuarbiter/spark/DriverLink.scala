@@ -20,7 +20,8 @@ private[spark] final class DriverLink(context: PluginContext) {
   val local: Boolean = executorId == "driver"
 
   // `context.hostname` throws on a real executor, whose RPC endpoint has no address.
-  val host: String = if (local) context.hostname() else SparkEnv.get.blockManager.blockManagerId.host
+  val host: String =
+    if (local) context.hostname() else SparkEnv.get.blockManager.blockManagerId.host
 
   def info(text: String): Unit = {
     if (!local) log.info(text)

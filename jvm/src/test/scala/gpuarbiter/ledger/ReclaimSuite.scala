@@ -82,7 +82,9 @@ class ReclaimSuite extends TimedSuite {
 
   test("preempt: a bystander that works does not keep a knot tied") {
     val s = new Script(pythonMiB = 11000, slots = 3)
-    Seq(3 -> 100, 1 -> 4000, 2 -> 4000, 1 -> 4000, 2 -> 4000).foreach { case (w, mb) => s.ask(w, mb) }
+    Seq(3 -> 100, 1 -> 4000, 2 -> 4000, 1 -> 4000, 2 -> 4000).foreach { case (w, mb) =>
+      s.ask(w, mb)
+    }
     s.working = Set(3)
     s.pass(1100)
     assert(s.preempted == List(2))

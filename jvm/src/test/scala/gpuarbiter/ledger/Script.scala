@@ -9,7 +9,11 @@ import gpuarbiter.ledger.Sizes.{MiB, mib}
  * Drives a ledger by hand. Sizes are MiB and contexts are 600. Task `n` runs in worker `n` unless
  * told otherwise, and workers answer recalls at once.
  */
-class Script(pythonMiB: Int = 10000, slots: Int = 2, stallMs: Long = 1800000, observing: Boolean = false) {
+class Script(
+    pythonMiB: Int = 10000,
+    slots: Int = 2,
+    stallMs: Long = 1800000,
+    observing: Boolean = false) {
   val split: Split = Split(pythonMiB * MiB, 0, 600 * MiB, JvmUse.Absent, 0)
   val ledger = new Ledger(split, "executor 3 (Tesla T4)", stallMs, observing)
   val decisions = mutable.ListBuffer.empty[Decision]
@@ -42,7 +46,12 @@ class Script(pythonMiB: Int = 10000, slots: Int = 2, stallMs: Long = 1800000, ob
     client.task = Some(taskId.toLong)
     client.asking = true
     asks += 1
-    submit(Asked(worker, taskId.toLong, Ask(asks, s"udf$worker", size, client.leases.sum, timeoutMs), client.usage))
+    submit(
+      Asked(
+        worker,
+        taskId.toLong,
+        Ask(asks, s"udf$worker", size, client.leases.sum, timeoutMs),
+        client.usage))
   }
 
   def leave(worker: Int, keptMb: Int = 0): Unit = {

@@ -20,7 +20,8 @@ class ServerSuite extends TimedSuite {
     def retire(pid: Int): Unit = ()
     def preempt(taskId: Long, reason: String): Unit = ()
 
-    val arbiter = new Arbiter(new Ledger(Split(10000 * MiB, 0, 0, JvmUse.Absent, 0), "here", 60000), this)
+    val arbiter =
+      new Arbiter(new Ledger(Split(10000 * MiB, 0, 0, JvmUse.Absent, 0), "here", 60000), this)
     val server = new Server(arbiter, limits)
     val peers = mutable.Buffer.empty[Peer]
     @volatile var killed = Set.empty[Long]
@@ -38,10 +39,12 @@ class ServerSuite extends TimedSuite {
 
     def assertServing(): Unit = assert(ask(task(99), 1).next().contains("grant"))
 
-    def assertDropped(peer: Peer, why: String): Unit = assert(peer.next().contains(why) && peer.closedByServer)
+    def assertDropped(peer: Peer, why: String): Unit = assert(
+      peer.next().contains(why) && peer.closedByServer)
   }
 
-  private def serving(name: String, limits: Server.Limits = Server.Limits())(body: Fixture => Any): Unit =
+  private def serving(name: String, limits: Server.Limits = Server.Limits())(
+      body: Fixture => Any): Unit =
     test(name) {
       val f = new Fixture(limits)
       f.server.start()
@@ -53,8 +56,11 @@ class ServerSuite extends TimedSuite {
     }
 
   serving("it listens on loopback only") { f =>
-    val sockets = Seq("tcp", "tcp6").map(Paths.get("/proc/net", _)).filter(Files.exists(_))
-      .flatMap(Files.readAllLines(_).asScala).map(_.trim.split("\\s+"))
+    val sockets = Seq("tcp", "tcp6")
+      .map(Paths.get("/proc/net", _))
+      .filter(Files.exists(_))
+      .flatMap(Files.readAllLines(_).asScala)
+      .map(_.trim.split("\\s+"))
     val listening = sockets.filter(s => s(3) == "0A" && s(1).endsWith(f":${f.server.port}%04X"))
     assert(listening.map(_(1).takeWhile(_ != ':').takeRight(8)) == Seq("0100007F"))
   }
@@ -116,7 +122,8 @@ class ServerSuite extends TimedSuite {
 
   serving("a peer that never reads is dropped, and blocks no one") { f =>
     val (token, deaf) = (f.task(1), f.connect())
-    assertThrows[IOException]((1 to 1000000).foreach(id => deaf.send(Peer.ask(token, NoPid, 20000, id))))
+    assertThrows[IOException](
+      (1 to 1000000).foreach(id => deaf.send(Peer.ask(token, NoPid, 20000, id))))
     f.assertServing()
   }
 

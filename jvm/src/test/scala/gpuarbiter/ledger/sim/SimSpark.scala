@@ -25,8 +25,14 @@ final class SimTask(val id: Long, val stage: SimStage, val partition: Int) {
 }
 
 /** An executor's task slots and its pool of reusable workers, as Spark runs them. */
-final class SimSpark(workload: Workload, fork: () => SimWorker, exit: SimWorker => Unit, submit: Event => Unit) {
-  val stages: List[SimStage] = workload.stages.zipWithIndex.map { case (plan, i) => new SimStage(i, plan) }
+final class SimSpark(
+    workload: Workload,
+    fork: () => SimWorker,
+    exit: SimWorker => Unit,
+    submit: Event => Unit) {
+  val stages: List[SimStage] = workload.stages.zipWithIndex.map { case (plan, i) =>
+    new SimStage(i, plan)
+  }
   var running = List.empty[SimTask]
   private val idle = mutable.Queue.empty[SimWorker]
   private var taskIds = 0L
@@ -36,7 +42,8 @@ final class SimSpark(workload: Workload, fork: () => SimWorker, exit: SimWorker 
   def launch(nowMs: Long): Unit =
     for (stage <- stages if stage.plan.startMs <= nowMs && !stage.abandoned) {
       val free = workload.slots - running.size
-      val blocked = stage.plan.barrier && (stage.pending.size > free || running.exists(_.stage == stage))
+      val blocked =
+        stage.plan.barrier && (stage.pending.size > free || running.exists(_.stage == stage))
       if (!blocked) {
         if (stage.pending.nonEmpty) stage.atBarrier.clear()
         stage.pending.toList.take(free).foreach(start(stage, _))
@@ -77,7 +84,14 @@ final class SimSpark(workload: Workload, fork: () => SimWorker, exit: SimWorker 
     taskIds += 1
     val task = new SimTask(taskIds, stage, partition)
     val ranks = if (stage.plan.barrier) stage.plan.tasks.size else 0
-    submit(Event.TaskStarted(TaskInfo(task.id, StageId(stage.id, stage.attempt), stage.runs(partition), workload.slots, ranks)))
+    submit(
+      Event.TaskStarted(
+        TaskInfo(
+          task.id,
+          StageId(stage.id, stage.attempt),
+          stage.runs(partition),
+          workload.slots,
+          ranks)))
     stage.pending -= partition
     stage.runs(partition) += 1
     running :+= task

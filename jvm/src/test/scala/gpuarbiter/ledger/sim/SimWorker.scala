@@ -63,7 +63,8 @@ final class SimWorker(val pid: Int, send: (Event, Int) => Unit) {
   }
 
   def step(nowMs: Long): Unit = task.foreach { task =>
-    while (!asking && refusal.isEmpty && ops.nonEmpty && perform(ops.head, task, nowMs)) ops = ops.tail
+    while (!asking && refusal.isEmpty && ops.nonEmpty && perform(ops.head, task, nowMs))
+      ops = ops.tail
   }
 
   private def perform(op: Op, task: SimTask, nowMs: Long): Boolean = {
@@ -76,7 +77,9 @@ final class SimWorker(val pid: Int, send: (Event, Int) => Unit) {
         asking = true
         askedInTask = true
         asks += 1
-        send(Event.Asked(pid, task.id, Ask(asks.toLong, "udf", size, leases.sum, timeoutMs), usage()), answersRead)
+        send(
+          Event.Asked(pid, task.id, Ask(asks.toLong, "udf", size, leases.sum, timeoutMs), usage()),
+          answersRead)
         false
       case Op.Exit =>
         leases = leases.tail

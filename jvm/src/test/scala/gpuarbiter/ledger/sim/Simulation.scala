@@ -53,7 +53,9 @@ final class Simulation(seed: Long, bug: Bug = Bug()) {
     if (faulty) injectFault()
     else if (model.capacityBytes != split.pythonBytes) submit(Event.Resized(split, 0))
     spark.launch(nowMs)
-    random.shuffle(workers.values.toList).foreach { case (worker, outbox) => advance(worker, outbox) }
+    random.shuffle(workers.values.toList).foreach { case (worker, outbox) =>
+      advance(worker, outbox)
+    }
     driver.deliver(nowMs) {
       case Decision.Retire(pid) => spark.retire(pid)
       case Decision.Preempt(id, _) => spark.running.find(_.id == id).foreach(spark.kill)
@@ -88,7 +90,8 @@ final class Simulation(seed: Long, bug: Bug = Bug()) {
     }
   }
 
-  private def lateMs: Long = nowMs + (if (faulty && random.nextInt(5) == 0) random.nextInt(700) else 0)
+  private def lateMs: Long =
+    nowMs + (if (faulty && random.nextInt(5) == 0) random.nextInt(700) else 0)
 
   private def repeated(action: => Unit): Unit = {
     action
@@ -98,7 +101,8 @@ final class Simulation(seed: Long, bug: Bug = Bug()) {
   private def fork(): SimWorker = {
     pids += 1
     val outbox = new Wire[(Event, Int)]
-    val worker = new SimWorker(pids, (event, answersRead) => outbox.send(event -> answersRead, lateMs))
+    val worker =
+      new SimWorker(pids, (event, answersRead) => outbox.send(event -> answersRead, lateMs))
     worker.stoppedUntilMs = nowMs + random.nextInt(500)
     workers(pids) = worker -> outbox
     worker
@@ -116,7 +120,9 @@ final class Simulation(seed: Long, bug: Bug = Bug()) {
       carryOut(decision)
     }
     workers.valuesIterator.foreach { case (worker, _) =>
-      demand(worker.usedBytes <= model.chargeBytes(worker.pid), s"${worker.pid} uses more than its charge")
+      demand(
+        worker.usedBytes <= model.chargeBytes(worker.pid),
+        s"${worker.pid} uses more than its charge")
     }
     demand(ledger.snapshot.chargeBytes == model.totalBytes, s"the totals differ after $event")
   }
@@ -130,7 +136,9 @@ final class Simulation(seed: Long, bug: Bug = Bug()) {
         workers.get(refuse.pid).flatMap(_._1.task).foreach(judge(refuse, _))
         tell(refuse.pid)
       case Decision.Preempt(id, _) =>
-        demand(!spark.running.exists(t => t.id == id && t.stage.plan.barrier), "a barrier task was preempted")
+        demand(
+          !spark.running.exists(t => t.id == id && t.stage.plan.barrier),
+          "a barrier task was preempted")
         if (!faulty || random.nextInt(4) > 0) driver.send(decision, lateMs)
       case _: Decision.Retire => driver.send(decision, lateMs)
     }

@@ -12,14 +12,17 @@ class SimulationSuite extends TimedSuite {
   override def timeLimit: Span = Span(25, Minutes)
 
   private def violation(seed: Long, bug: Bug): Option[String] =
-    Try(new Simulation(seed, bug).run()).failed.toOption.collect { case v: Violation => v.getMessage }
+    Try(new Simulation(seed, bug).run()).failed.toOption.collect { case v: Violation =>
+      v.getMessage
+    }
 
   test("random workloads and faults break no promise") {
     val first = sys.env.getOrElse("GPU_ARBITER_FIRST_SEED", "0").toLong
     val count = sys.env.getOrElse("GPU_ARBITER_SEEDS", "2000").toLong
     val runs = (first until first + count).map { seed =>
       val simulation = new Simulation(seed)
-      val counters = Try(simulation.run()).fold(e => fail(s"seed $seed: ${e.getMessage}", e), identity)
+      val counters =
+        Try(simulation.run()).fold(e => fail(s"seed $seed: ${e.getMessage}", e), identity)
       (simulation.steps, counters)
     }
     val (steps, counters) = runs.unzip

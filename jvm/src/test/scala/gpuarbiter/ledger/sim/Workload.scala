@@ -46,7 +46,8 @@ final class Workload(random: Random) {
 
   private def stage(startMs: Long): StagePlan = {
     val count = 1 + random.nextInt(2 * slots)
-    def plain(shape: String)(udf: => List[Op]) = StagePlan(shape, startMs, List.fill(count)(List(udf)))
+    def plain(shape: String)(udf: => List[Op]) =
+      StagePlan(shape, startMs, List.fill(count)(List(udf)))
     def chained(shape: String)(first: => List[Op], second: => List[Op]) =
       StagePlan(shape, startMs, List.fill(count)(List(first, second)))
     val size = pick(500, 1200, 3000, 4000, 7000, pythonMiB - 600)
@@ -57,15 +58,20 @@ final class Workload(random: Random) {
       case 1 => plain("nested")(block(mib(half), work :: block(mib(half), work): _*))
       case 2 =>
         val depths = List(1000, 2000, 5000)
-        plain("nested thrice")(depths.flatMap(n => List(Enter(mib(n)), work)) ++ depths.map(_ => Exit))
+        plain("nested thrice")(
+          depths.flatMap(n => List(Enter(mib(n)), work)) ++ depths.map(_ => Exit))
       case 3 | 4 =>
         val each = pick(half, half, 6000, 7000)
         def streaming(op: Op) = block(mib(each), times(3)(List(work, op)): _*)
-        chained("chained generators")(streaming(Send), Receive :: streaming(Receive).patch(2, Nil, 1))
+        chained("chained generators")(
+          streaming(Send),
+          Receive :: streaming(Receive).patch(2, Nil, 1))
           .copy(feasible = 2 * (each + 600) <= pythonMiB)
       case 5 =>
         val each = pick(mib(3000), mib(6000), Size.All, Size.Share)
-        chained("chained per batch")(times(3)(block(each, work) :+ Send), times(3)(Receive :: block(each, work)))
+        chained("chained per batch")(
+          times(3)(block(each, work) :+ Send),
+          times(3)(Receive :: block(each, work)))
       case 6 => plain("kept model")(times(3)(block(mib(4000), Keep(3000 * MiB), work)))
       case 7 => plain("skewed")(times(4)(block(mib(pick(9000, 1200, 1200, 1200, 1200)), work)))
       case 8 => plain("CPU after its block")(block(mib(8000), work) :+ Work(2000, usesCpu = true))
@@ -78,8 +84,14 @@ final class Workload(random: Random) {
         val ranks = pick(1, 2, 2, 3).min(slots)
         val each = pick(Some(2500), Some(4000), Some(6000), None)
         def late = Work(pick(0, 0, 0, 0, 500, 500, 3000, 40000), usesCpu = false)
-        val tasks = List.fill(ranks)(List(late :: block(each.fold[Size](Size.All)(mib), Barrier, work)))
-        StagePlan("barrier", startMs, tasks, barrier = true, each.forall(n => ranks * (n + 600) <= pythonMiB))
+        val tasks =
+          List.fill(ranks)(List(late :: block(each.fold[Size](Size.All)(mib), Barrier, work)))
+        StagePlan(
+          "barrier",
+          startMs,
+          tasks,
+          barrier = true,
+          each.forall(n => ranks * (n + 600) <= pythonMiB))
     }
   }
 }

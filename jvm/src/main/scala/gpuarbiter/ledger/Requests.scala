@@ -1,0 +1,96 @@
+package gpuarbiter.ledger
+
+import scala.collection.mutable
+
+import gpuarbiter.ledger.Decision._
+
+/** Opens and ends requests, and collects the decisions that the ledger hands back. */
+private[ledger] final class Requests(books: Books, place: String) {
+  private val decisions = mutable.ListBuffer.empty[Decision]
+
+  val tally = new Tally(maxNames = 200)
+
+  def wording(view: View = new View(books)): Wording = new Wording(view, place)
+
+  def decide(decision: Decision): Unit = {
+    books.counters = books.counters.after(decision)
+    decisions += decision
+  }
+
+  def takeDecisions(): List[Decision] =
+    try decisions.toList
+    finally decisions.clear()
+
+  def open(worker: Worker, task: Task, ask: Ask): Unit = {
+    val request = new Request(worker, task, ask, books.nowMs)
+    worker.request = Some(request)
+    books.waiting += request
+    if (books.observing) grant(new View(books), request)
+    else if (task.killed) cancel(worker, "its task was killed")
+    else screen(new View(books), request)
+  }
+
+  def grant(view: View, request: Request): Unit = {
+    import request.worker
+    assert(books.observing || view.fits(request), s"${request.ask} does not fit")
+    val leaseBytes = view.leaseBytes(request)
+    books.waiting.iterator.takeWhile(_ != request).foreach { older =>
+      older.passedOver ||= older.task.stage != request.task.stage
+    }
+    close(request)
+    worker.warm = true
+    worker.grantBytes += leaseBytes
+    worker.leaseName = request.ask.name
+    worker.confirmed = false
+    worker.parked = false
+    worker.activeMs = books.nowMs
+    worker.recalledMs = Timing.Never
+    decide(Grant(worker.pid, request.ask.id, leaseBytes))
+  }
+
+  def refuse(request: Request, refusal: Refusal, message: String): Unit = {
+    close(request)
+    decide(Refuse(request.worker.pid, request.ask.id, refusal, message))
+  }
+
+  def cancel(worker: Worker, why: String): Unit =
+    worker.request.foreach(r => refuse(r, Refusal.Cancelled, wording().cancelled(r, why)))
+
+  /** Fails at once what can never be served, and learns the stage's needs from the rest. */
+  private def screen(view: View, request: Request): Unit = {
+    import request.{task, worker}
+    val leaseBytes = view.leaseBytes(request)
+    // A measured context may be a passing figure, so it cannot refuse a request at once.
+    val ownBytes =
+      worker.contextBytes.min(books.split.contextBytes) + request.ask.nestedBytes + leaseBytes
+    // A peer's larger lease may be over by now, but one of this size is the same step of the job.
+    val peersBytes =
+      view.partyOf(request).tasks.filter(_ != task).map(_.askedBytes.min(ownBytes)).sum
+    if (ownBytes > books.ceilingBytes) {
+      refuse(request, Refusal.TooLarge, wording(view).tooLarge(request))
+    } else if (ownBytes + peersBytes > books.ceilingBytes) {
+      refuse(
+        request,
+        Refusal.TooLarge,
+        wording(view).tooLargeTogether(request, ownBytes + peersBytes))
+    } else {
+      val overlapping = view.siblings(request).filter(_.grantBytes > 0)
+      task.askedBytes = ownBytes
+      task.stage.largestBytes = task.stage.largestBytes.max(worker.grantBytes + leaseBytes)
+      if (task.barrier || worker.grantBytes > 0 || overlapping.nonEmpty) {
+        val claimBytes = view.needBytes(request) + overlapping.map(_.chargeBytes).sum
+        task.stage.claimBytes = task.stage.claimBytes.max(claimBytes)
+      }
+    }
+  }
+
+  private def close(request: Request): Unit = {
+    val waitedMs = books.elapsedMs(request.sinceMs)
+    if (waitedMs > 0) {
+      books.counters = books.counters.copy(waitMs = books.counters.waitMs + waitedMs)
+      tally.add(request.ask.name, LeaseStats(0, 0, 0, waitedMs))
+    }
+    books.waiting -= request
+    request.worker.request = None
+  }
+}

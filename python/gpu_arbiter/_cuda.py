@@ -21,11 +21,12 @@ class Device(NamedTuple):
 
 def ordinal_of(ticket: Ticket) -> int | None:
     """The ordinal that the task's GPU has in this process, which may see other GPUs."""
-    if ticket.uuid is None or os.environ.get(_VISIBLE) == ticket.visible_devices:
+    inherited = os.environ.get(_VISIBLE) == ticket.visible_devices
+    if ticket.uuid is None or (inherited and ticket.ordinal is not None):
         return ticket.ordinal
-    # RAPIDS sets the variable to the JVM's ordinal, which is another GPU if the JVM saw only some.
-    if "RAPIDS_PYTHON_ENABLED" in os.environ and not _succeeds("cuDeviceGetCount", _out()):
-        os.environ[_VISIBLE] = ticket.uuid
+    # With no ordinal, the executor chose the GPU. RAPIDS sets the variable to the JVM's ordinal,
+    # which is another GPU if the JVM saw only some. Any other value is the user's, and stands.
+    if (inherited or "RAPIDS_PYTHON_ENABLED" in os.environ) and _steer(ticket.uuid):
         return 0
     for device in _devices():
         if device.uuid[4:] == ticket.uuid[4:]:
@@ -34,6 +35,20 @@ def ordinal_of(ticket: Ticket) -> int | None:
         f"its task's GPU, {ticket.uuid}, is hidden from the Python worker by "
         f"{_VISIBLE}={os.environ.get(_VISIBLE)}; set that for the whole executor or not at all"
     )
+
+
+def _steer(gpu_uuid: str) -> bool:
+    """Hides all other GPUs from this process, unless CUDA has started with others in view."""
+    before = os.environ.get(_VISIBLE)
+    os.environ[_VISIBLE] = gpu_uuid
+    started = _succeeds("cuDeviceGetCount", _out())
+    if not started or [device.uuid[4:] for device in _devices()] == [gpu_uuid[4:]]:
+        return True
+    if before is None:
+        del os.environ[_VISIBLE]
+    else:
+        os.environ[_VISIBLE] = before
+    return False
 
 
 def current_device() -> Device | None:

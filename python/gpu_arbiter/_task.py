@@ -65,12 +65,19 @@ def spark_is_running() -> bool:
 
 
 def parked() -> bool:
-    """Whether a thread is in PySpark's own code, reading input or writing output.
+    """Whether a thread is in PySpark's own code, reading input or writing output, or waits for a
+    lease, which may be on another GPU.
 
     A worker that is parked and uses no CPU waits on its task. One that sleeps in a UDF, or waits
     for a GPU or a server, will go on by itself.
     """
-    return any(_package(frame) == "pyspark" for frame in sys._current_frames().values())
+    frames = sys._current_frames().values()
+    return any(_package(frame) == "pyspark" or _awaits_lease(frame) for frame in frames)
+
+
+def _awaits_lease(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    return module == "gpu_arbiter._grant" and frame.f_code.co_name == "_exchange"
 
 
 def _package(frame: FrameType | None) -> str:

@@ -1,43 +1,80 @@
 package gpuarbiter.device
 
+import java.nio.file.{Files, Paths}
+
 import gpuarbiter.ledger.CardMemory
 
 /**
- * The GPU that an executor uses.
+ * A GPU that an executor uses, or could.
  *
- * @param ordinal its CUDA ordinal in this process; none in a dry run, where there is no GPU
+ * @param uuid none in a dry run, where there is no GPU
+ * @param ordinal its CUDA ordinal under the executor's own environment; none in a dry run, and if
+ *   it was chosen by UUID
  * @param atStart its memory when it was found
  * @param nvml none if its size was declared
+ * @param exclusive only one process can have a context on it
  */
 final case class Gpu(
     name: String,
     uuid: Option[String],
     ordinal: Option[Int],
     atStart: CardMemory,
-    nvml: Option[NvmlDevice])
+    nvml: Option[NvmlDevice],
+    exclusive: Boolean = false)
 
 object Gpu {
 
-  /** Finds the GPU at a CUDA ordinal, or says why there is none. */
-  def find(ordinal: Int, declaredBytes: Option[Long]): Either[String, Gpu] = {
-    def declared(uuid: Option[String], why: String) = declaredBytes.toRight(why).map { bytes =>
-      Gpu(
-        "declared GPU",
-        uuid.map("GPU-" + _),
-        uuid.map(_ => ordinal),
-        CardMemory(bytes, 0, bytes),
-        None)
-    }
-    attempt(Cuda.visibleUuids().lift(ordinal)) match {
-      case Left(why) => declared(None, why)
-      case Right(None) => declared(None, s"CUDA sees no device $ordinal")
-      case Right(Some(uuid)) =>
-        attempt {
-          val device = Nvml.device(uuid)
-          Gpu(device.name, Some(device.uuid), Some(ordinal), device.memory(), Some(device))
-        }.left.flatMap(declared(Some(uuid), _))
+  /** Finds the GPU at one of Spark's addresses, a CUDA ordinal or a UUID, or says why it cannot. */
+  def find(address: String, declaredBytes: Option[Long]): Either[String, Gpu] = {
+    def matches(uuid: String, ordinal: Int) =
+      address == ordinal.toString || address.length > 4 && Seq("GPU-", "MIG-").exists { kind =>
+        (kind + uuid).startsWith(address)
+      }
+    attempt(Cuda.visibleUuids())
+      .flatMap(_.zipWithIndex.find((matches _).tupled).toRight(s"CUDA sees no device $address"))
+      .left
+      .map(_ + sys.env.get(Cuda.Visible).fold("")(list => s" under ${Cuda.Visible}=$list")) match {
+      case Left(why) => declared(None, declaredBytes).toRight(why)
+      case Right((uuid, ordinal)) =>
+        attempt(Nvml.device(uuid))
+          .fold(declared(Some(s"GPU-$uuid"), declaredBytes).toRight(_), read(_, declaredBytes))
+          .map(_.copy(ordinal = Some(ordinal)))
     }
   }
+
+  /**
+   * The GPUs that an executor with no address could choose from. Empty where it has no choice.
+   *
+   * @param startCuda whether CUDA may start in this process, after which it cannot be steered
+   */
+  def choices(declaredBytes: Option[Long], startCuda: Boolean): Either[String, Seq[Gpu]] = attempt {
+    val list = sys.env.get(Cuda.Visible)
+    val all = if (list.forall(_.contains(','))) Nvml.devices() else Nil
+    // Only CUDA knows its own order, and what it makes of the list.
+    def visible = if (startCuda) Cuda.visibleUuids() else Cuda.visibleUuidsOfChild()
+    val allowed =
+      if (all.size < 2) Nil
+      else if (list.isDefined) visible.map(Nvml.device)
+      else if (startCuda && visible.isEmpty) Nil
+      else all
+    if (allowed.size < 2) Nil else allowed.flatMap(read(_, declaredBytes).toOption)
+  }
+
+  private def read(device: NvmlDevice, declaredBytes: Option[Long]): Either[String, Gpu] =
+    attempt(Gpu(device.name, Some(device.uuid), None, device.memory(), Some(device))).left
+      .flatMap { why =>
+        declared(Some(device.uuid), declaredBytes)
+          .toRight(s"NVML cannot tell the size of ${device.uuid}, as with unified memory ($why)")
+      }
+      .map(_.copy(exclusive = device.exclusive && !mpsIsRunning))
+
+  private def declared(uuid: Option[String], declaredBytes: Option[Long]): Option[Gpu] =
+    declaredBytes.map(bytes => Gpu("declared GPU", uuid, None, CardMemory(bytes, 0, bytes), None))
+
+  /** CUDA's clients find the Multi-Process Service through this socket. */
+  private def mpsIsRunning: Boolean =
+    Files.exists(
+      Paths.get(sys.env.getOrElse("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control"))
 
   private def attempt[T](call: => T): Either[String, T] =
     try Right(call)

@@ -6,8 +6,16 @@ object Strangers {
   /** A process that we answer for. It uses at least `leastBytes` and is charged `chargeBytes`. */
   final case class Known(pid: Int, leastBytes: Long, chargeBytes: Long)
 
+  /** The bounds on what an executor and its workers use, within what is set aside for them. */
+  final case class Use(leastBytes: Long, mostBytes: Long)
+
+  object Use {
+    def exactly(bytes: Long): Use = Use(bytes, bytes)
+  }
+
   /**
-   * The card's use beyond what `known` accounts for. Use above a charge counts as a stranger's.
+   * The card's use beyond what `known` and `peers` account for. Use above a charge, or above a
+   * peer's budget, counts as a stranger's.
    *
    * `listed` holds the driver's figures for each process. A container may show none, or the host's
    * pids, so they are trusted only if they include one of ours. Without them the card's use gives
@@ -18,14 +26,17 @@ object Strangers {
       usedBytes: Long,
       known: Seq[Known],
       listed: Map[Int, Long],
-      lastBytes: Long): Long = {
-    val estimate = if (known.exists(k => listed.contains(k.pid))) {
-      usedBytes - known.map(k => listed.getOrElse(k.pid, 0L).min(k.chargeBytes)).sum
+      lastBytes: Long,
+      peers: Seq[Use] = Nil): Long = {
+    val ours = if (known.exists(k => listed.contains(k.pid))) {
+      Use.exactly(known.map(k => listed.getOrElse(k.pid, 0L).min(k.chargeBytes)).sum)
     } else {
-      lastBytes
-        .min(usedBytes - known.map(_.leastBytes).sum)
-        .max(usedBytes - known.map(_.chargeBytes).sum)
+      Use(known.map(_.leastBytes).sum, known.map(_.chargeBytes).sum)
     }
-    estimate.max(0)
+    val all = ours +: peers
+    lastBytes
+      .min(usedBytes - all.map(_.leastBytes).sum)
+      .max(usedBytes - all.map(_.mostBytes).sum)
+      .max(0)
   }
 }

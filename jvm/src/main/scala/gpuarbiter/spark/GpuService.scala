@@ -5,24 +5,27 @@ import java.util.concurrent.{Executors, ScheduledExecutorService, TimeUnit}
 
 import org.apache.spark.{SparkEnv, TaskContext}
 
-import gpuarbiter.device.Gpu
+import gpuarbiter.device.Cuda
 import gpuarbiter.ledger._
-import gpuarbiter.wire.{Arbiter, Protocol, Server}
+import gpuarbiter.wire.{Arbiter, Connection, Protocol, Server}
 
 /** Serves leases on one GPU of an executor, with the background work that they need. */
 private[spark] final class GpuService(
-    gpu: Gpu,
-    split: Split,
+    share: Share,
     place: String,
     settings: Settings,
+    reservations: Reservations,
+    siblings: Option[GpuService.Siblings],
     driver: DriverLink)
     extends Arbiter.Reclaimer {
   import GpuService._
+  import share.{gpu, split}
 
   private val observing = settings.mode == Mode.Observe
   private val arbiter =
     new Arbiter(new Ledger(split, place, settings.stallTimeoutMs, observing), this)
-  private val server = new Server(arbiter)
+  private val server = new Server(
+    siblings.fold[Server.Handler](arbiter)(s => new OwnToken(arbiter, s.index)))
 
   // One thread each, so that a slow driver or NVML delays nothing else.
   private val sampling = background("sampler")
@@ -33,32 +36,41 @@ private[spark] final class GpuService(
     new Optional(s"Idle Python workers on $place will not be retired", driver.warn)
   private val reports = new Optional(s"The driver will hear no more of $place", driver.warn)
   private var reported = Option.empty[Messages.State]
+  @volatile private var blockedByVerdict = Set.empty[Long]
   private var longWaitLoggedMs = 0L
 
   def start(): Unit = {
     server.start()
-    gpu.nvml.map(new Sampler(_, gpu.atStart, arbiter, settings.budgetGrows)).foreach { sampler =>
+    if (gpu.nvml.isDefined) {
+      val sampler = new Sampler(share, arbiter, reservations, settings.budgetGrows)
       val optional = new Optional(s"Other processes on $place will not be followed", driver.warn)
       optional(sampler.sample())
       repeat(sampling, SampleMs)(optional(sampler.sample()))
     }
     repeat(reporting, ReportMs)(reports(report()))
+    if (siblings.isDefined) repeat(reclaiming, Timing.RecallMs)(submitBlocked())
   }
 
-  /** Registers the task on its own thread, and returns its ticket. */
-  def admit(context: TaskContext, info: TaskInfo): String = {
+  /** Registers the task on its own thread, and returns its token. */
+  def register(context: TaskContext, info: TaskInfo): String = {
     val thread = Thread.currentThread().getId
     val cpuMs = () => ManagementFactory.getThreadMXBean.getThreadCpuTime(thread) / 1000000
     val token = arbiter.startTask(info, () => context.isInterrupted(), cpuMs)
     context.addTaskCompletionListener[Unit](_ => arbiter.endTask(token))
-    Protocol.ticket(
-      server.port,
-      token,
-      gpu.uuid,
-      gpu.ordinal,
-      sys.env.get("CUDA_VISIBLE_DEVICES"),
-      observing)
+    token
   }
+
+  /** The ticket of a task that has these tokens, one for each of the executor's GPUs. */
+  def ticket(tokens: Seq[String]): String = Protocol.ticket(
+    server.port,
+    Protocol.joinTokens(tokens),
+    gpu.uuid,
+    gpu.ordinal,
+    sys.env.get(Cuda.Visible),
+    observing)
+
+  def waitingTasks: Seq[Long] =
+    snapshot.waiters.filter(_.waitedMs >= Timing.QuietMs).map(_.task.id)
 
   def snapshot: Snapshot = arbiter.read(_.snapshot)
 
@@ -76,6 +88,11 @@ private[spark] final class GpuService(
     reporting.awaitTermination(ReportMs, TimeUnit.MILLISECONDS)
   }
 
+  private def submitBlocked(): Unit = synchronized {
+    val waiting = siblings.fold(Set.empty[Long])(_.waitingTasks())
+    arbiter.submit(Event.BlockedElsewhere(blockedByVerdict ++ waiting))
+  }
+
   private def report(): Unit = {
     val state = arbiter.read { ledger =>
       driver
@@ -85,7 +102,8 @@ private[spark] final class GpuService(
     if (!reported.contains(state) || state.newLeaseStats.nonEmpty) {
       val blocked = driver.ask(state).collect { case Messages.Verdict(stages) => stages }
       val tasks = state.snapshot.workers.flatMap(_.task).filter(t => blocked.exists(_(t.stage)))
-      arbiter.submit(Event.BlockedElsewhere(tasks.map(_.id).toSet))
+      blockedByVerdict = tasks.map(_.id).toSet
+      submitBlocked()
       reported = blocked.map(_ => state)
     }
     if (arbiter.nowMs - longWaitLoggedMs >= LongWaitMs) {
@@ -97,7 +115,19 @@ private[spark] final class GpuService(
   }
 }
 
-private object GpuService {
+private[spark] object GpuService {
+
+  /** This GPU's place among the executor's, and the tasks that wait on the others. */
+  final case class Siblings(index: Int, waitingTasks: () => Set[Long])
+
+  /** A worker shows its task's whole ticket to each GPU, whose arbiter knows only its own part. */
+  private final class OwnToken(arbiter: Arbiter, index: Int) extends Server.Handler {
+    def receive(connection: Connection, frame: Array[Byte]): Unit =
+      arbiter.receive(connection, Protocol.withOwnToken(frame, index))
+
+    def tick(): Unit = arbiter.tick()
+  }
+
   private val SampleMs = 500L
   private val ReportMs = 500L
   private val LongWaitMs = 60000L

@@ -1,6 +1,9 @@
 package gpuarbiter.spark
 
+import java.nio.file.{Path, Paths}
 import java.util.Locale
+
+import scala.util.Try
 
 import gpuarbiter.ledger.Portion
 import gpuarbiter.ledger.Sizes.MiB
@@ -24,14 +27,18 @@ final class Setting[T] private (
   /** For a setting whose default is a plain value. */
   def getOrDefault(conf: Map[String, String]): T = get(conf).orElse(parse(shownDefault)).get
 
-  private def parse(text: String) = format.parse(text.trim.toLowerCase(Locale.ROOT))
+  private def parse(text: String) =
+    format.parse(if (format.keepsCase) text.trim else text.trim.toLowerCase(Locale.ROOT))
 }
 
 /** Every setting, declared once. */
 object Setting {
   val Prefix = "spark.gpuArbiter."
 
-  private final class Format[T](val expected: String, val parse: String => Option[T])
+  private final class Format[T](
+      val expected: String,
+      val parse: String => Option[T],
+      val keepsCase: Boolean = false)
 
   private val Quantity = """(\d+\.?\d*|\.\d+)\s*([a-z%]*)""".r
 
@@ -84,6 +91,11 @@ object Setting {
     "enforce, observe or off",
     Map("enforce" -> Mode.Enforce, "observe" -> Mode.Observe, "off" -> Mode.Off).get)
 
+  private val folder = new Format[Path](
+    "the absolute path of a folder",
+    text => Try(Paths.get(text)).toOption.filter(_.isAbsolute),
+    keepsCase = true)
+
   val Budget = new Setting(
     "budget",
     positivePortion,
@@ -124,6 +136,12 @@ object Setting {
     "enforce",
     "`observe` records sizes and peaks but never waits, caps or resizes; `off` makes every lease a no-op.")
 
+  val NodeDir = new Setting(
+    "nodeDir",
+    folder,
+    "/dev/shm/spark-gpu-arbiter",
+    "Where the executors of one host meet. All that share a GPU must see the same local folder.")
+
   val all: Seq[Setting[_]] =
-    Seq(Budget, JvmPool, Headroom, ContextSize, DeviceMemory, StallTimeout, ModeSetting)
+    Seq(Budget, JvmPool, Headroom, ContextSize, DeviceMemory, StallTimeout, ModeSetting, NodeDir)
 }

@@ -1,5 +1,6 @@
 package gpuarbiter.spark
 
+import java.nio.file.Path
 import java.util.Locale
 
 import scala.util.Try
@@ -19,6 +20,11 @@ final class Settings(conf: Map[String, String]) {
   val deviceMemoryBytes: Option[Long] = DeviceMemory.get(conf)
   val stallTimeoutMs: Long = StallTimeout.getOrDefault(conf)
   val resourceName: String = Rapids.resourceName(conf)
+  val headroomBytes: Long = Headroom.getOrDefault(conf)
+  val nodeDir: Path = NodeDir.getOrDefault(conf)
+
+  /** Then an executor that was given none, as under another resource profile, is to use none. */
+  val sparkAssignsGpus: Boolean = conf.contains(s"spark.executor.resource.$resourceName.amount")
 
   /** With no budget set, the executor also takes what strangers give up later. */
   val budgetGrows: Boolean = Budget.get(conf).isEmpty
@@ -32,6 +38,8 @@ final class Settings(conf: Map[String, String]) {
 
   private def jvmUse = rapids.fold[JvmUse](JvmUse.Absent)(_.jvmUse)
 
+  def jvmUsesGpu: Boolean = jvmUse != JvmUse.Absent
+
   /** What is wrong, each with its fix. The other methods assume that there is nothing. */
   def problems: Seq[String] = misspelt ++ all.flatMap(_.read(conf).left.toOption) ++
     (if (mode == Mode.Enforce) clashes else Nil)
@@ -41,10 +49,12 @@ final class Settings(conf: Map[String, String]) {
     Try(rapids.toList.flatMap(_.problems) ++ poolClash).fold(e => Seq(e.getMessage), identity)
 
   /** Throws `IllegalArgumentException`, showing the arithmetic, if the JVM's side does not fit. */
-  def split(card: CardMemory): Split = {
-    val budgetBytes = Budget.get(conf).fold(card.freeBytes)(_.of(card.usableBytes))
-    val bare =
-      Split(budgetBytes, Headroom.getOrDefault(conf), ContextSize.getOrDefault(conf), jvmUse, 0)
+  def split(card: CardMemory): Split = split(card, card.freeBytes)
+
+  /** The same beside peers, which leave `roomBytes`. RAPIDS itself still goes by what is free. */
+  def split(card: CardMemory, roomBytes: Long): Split = {
+    val budgetBytes = Budget.get(conf).fold(roomBytes)(_.of(card.usableBytes))
+    val bare = Split(budgetBytes, headroomBytes, ContextSize.getOrDefault(conf), jvmUse, 0)
     val poolBytes = jvmUse match {
       case JvmUse.Pooled => JvmPool.getOrDefault(conf).of(bare.divisibleBytes.max(0))
       case _: JvmUse.UserSized => rapids.get.ownPoolBytes(card, bare.contextBytes)
@@ -56,9 +66,9 @@ final class Settings(conf: Map[String, String]) {
       refuse(
         s"The JVM does not fit: ${split.arithmetic} = ${mib(split.divisibleBytes - poolBytes)} MiB. $fix.")
     jvmUse match {
-      case _ if budgetBytes > card.freeBytes =>
+      case _ if budgetBytes > roomBytes =>
         refuse(
-          s"${Budget.key} is ${mib(budgetBytes)} MiB, but only ${mib(card.freeBytes)} of " +
+          s"${Budget.key} is ${mib(budgetBytes)} MiB, but only ${mib(roomBytes)} of " +
             s"${mib(card.usableBytes)} MiB are free. Lower it, or stop what else uses the GPU.")
       // The user's pool may eat the headroom: it is theirs to size.
       case JvmUse.UserSized(keys) =>
@@ -74,7 +84,7 @@ final class Settings(conf: Map[String, String]) {
   /** How the card is used when we size nothing, under `mode=observe`. */
   def observedSplit(card: CardMemory): Split = {
     val contextBytes = ContextSize.getOrDefault(conf)
-    val bare = Split(card.freeBytes, Headroom.getOrDefault(conf), contextBytes, jvmUse, 0)
+    val bare = Split(card.freeBytes, headroomBytes, contextBytes, jvmUse, 0)
     if (bare.pooled) bare.copy(jvmPoolBytes = rapids.get.ownPoolBytes(card, contextBytes)) else bare
   }
 

@@ -90,7 +90,8 @@ object Protocol {
   def goodbye(message: String): Array[Byte] = encode(typed("goodbye").put("message", message))
 
   /**
-   * @param ordinal the GPU's CUDA ordinal under `visibleDevices`; none in a dry run
+   * @param ordinal the GPU's CUDA ordinal under `visibleDevices`; none in a dry run, and where
+   *   the executor chose the GPU, so that the worker must steer itself to `uuid`
    * @param visibleDevices the executor's CUDA_VISIBLE_DEVICES
    */
   def ticket(
@@ -108,6 +109,19 @@ object Protocol {
       .put("ordinal", ordinal.map(Int.box).orNull)
       .put("visibleDevices", visibleDevices.orNull)
       .toString
+
+  /** A task of an executor with several GPUs has a token for each. Its ticket holds them all. */
+  def joinTokens(tokens: Seq[String]): String = tokens.mkString(".")
+
+  /** The frame with only the token for the GPU at `index`. A bad frame is left for `decode`. */
+  def withOwnToken(frame: Array[Byte], index: Int): Array[Byte] =
+    try
+      mapper.readTree(frame) match {
+        case json: ObjectNode if json.path("token").isTextual =>
+          encode(json.put("token", json.get("token").asText.split('.').lift(index).getOrElse("")))
+        case _ => frame
+      }
+    catch { case _: IOException => frame }
 
   def noGpuTicket(message: String): String = versioned.put("noGpu", message).toString
 

@@ -1,0 +1,38 @@
+package gpuarbiter.spark
+
+import org.apache.spark.TaskContext
+
+import gpuarbiter.ledger.{Snapshot, TaskInfo}
+
+/**
+ * The services of all of an executor's GPUs.
+ *
+ * A reused worker can keep memory on one GPU while its task waits on another. So each ledger knows
+ * every task, and which of them wait elsewhere, and can untie a knot that spans GPUs.
+ */
+private[spark] final class Services(
+    shares: Seq[Share],
+    place: Share => String,
+    settings: Settings,
+    reservations: Reservations,
+    driver: DriverLink) {
+
+  private val all: Seq[GpuService] = shares.zipWithIndex.map { case (share, index) =>
+    val siblings =
+      if (shares.size == 1) None else Some(GpuService.Siblings(index, () => waitingBeside(index)))
+    new GpuService(share, place(share), settings, reservations, siblings, driver)
+  }.toList
+
+  all.foreach(_.start())
+
+  /** Registers the task on its own thread, and returns its ticket for the GPU at `index`. */
+  def admit(context: TaskContext, info: TaskInfo, index: Int): String =
+    all(index).ticket(all.map(_.register(context, info)))
+
+  def snapshots: Seq[Snapshot] = all.map(_.snapshot)
+
+  def close(): Unit = all.foreach(_.close())
+
+  private def waitingBeside(index: Int): Set[Long] =
+    all.patch(index, Nil, 1).flatMap(_.waitingTasks).toSet
+}

@@ -1,0 +1,113 @@
+"""Reads the executors' reservations. Any user can write in their folder, so nothing is trusted."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import stat
+from typing import NamedTuple
+
+DEFAULT_NODE_DIR = "/dev/shm/spark-gpu-arbiter"
+
+_VERSION = 1
+_MAX_BYTES = 4096
+_MAX_SIZE = 1 << 44
+_MAX_WARNINGS = 10
+_FILE_NAME = re.compile(r"[0-9a-f-]{36}\.(json|tmp)")
+
+
+class Reservation(NamedTuple):
+    """One executor's budget on one GPU. See docs/sharing-a-host.md."""
+
+    gpu: str
+    application: str
+    application_name: str
+    executor: str
+    pid: int
+    pid_namespace: str
+    budget_bytes: int
+    least_bytes: int
+    stranger_bytes: int
+
+
+def read_reservations(folder: str) -> tuple[list[Reservation], list[str]]:
+    """Those of live executors, and warnings about the rest of the folder, which is left as is."""
+    try:
+        if not stat.S_ISDIR(os.lstat(folder).st_mode):
+            return [], [f"{folder} is not a folder, so executors cannot use it."]
+        names = sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return [], []
+    except OSError as error:
+        return [], [f"Cannot read {folder}: {error.strerror}."]
+    found, warnings = [], []
+    for name in names:
+        try:
+            if not _FILE_NAME.fullmatch(name):
+                raise ValueError("it is not named like a reservation")
+            path = os.path.join(folder, name)
+            # If its executor replaced it just now, the first reading finds the old one unlocked.
+            if name.endswith(".json") and (live := _read_live(path) or _read_live(path)):
+                found.append(live)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError) as error:
+            warnings.append(f"Ignoring {plain(name)} in {folder}: {error}")
+    return found, warnings[:_MAX_WARNINGS]
+
+
+def plain(text: str) -> str:
+    """Text from another user, bounded and harmless to a terminal."""
+    return "".join(c if c.isprintable() else " " for c in text[:100])
+
+
+def decode(content: bytes) -> Reservation:
+    if len(content) > _MAX_BYTES:
+        raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        raise ValueError("it is not JSON") from None
+    fields = fields if isinstance(fields, dict) else {}
+
+    def text(name: str) -> str:
+        if not isinstance(value := fields.get(name), str):
+            raise ValueError(f"it has a bad {name}")
+        return plain(value)
+
+    def number(name: str, most: int = _MAX_SIZE) -> int:
+        if type(value := fields.get(name)) is not int or not 0 <= value <= most:
+            raise ValueError(f"it has a bad {name}")
+        return value
+
+    if (version := number("version")) != _VERSION:
+        raise ValueError(f"it has version {version}, and this release reads version {_VERSION}")
+    return Reservation(
+        text("gpu"),
+        text("application"),
+        text("applicationName"),
+        text("executor"),
+        number("pid", (1 << 31) - 1),
+        text("pidNamespace"),
+        number("budgetBytes"),
+        number("leastBytes", number("budgetBytes")),
+        number("strangerBytes"),
+    )
+
+
+def _read_live(path: str) -> Reservation | None:
+    if not stat.S_ISREG(os.lstat(path).st_mode):
+        raise ValueError("it is not a plain file")
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        reservation = decode(os.read(descriptor, _MAX_BYTES + 1))
+        # Executors test with a shared lock too, so this one is in no one's way.
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return reservation
+        return None
+    finally:
+        os.close(descriptor)

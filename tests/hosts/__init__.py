@@ -1,0 +1,1 @@
+"""Several executors, applications and GPUs on one host, and hosts with no GPU."""

@@ -1,0 +1,78 @@
+"""Hosts with no GPU, and cards that are not like the others: cases U4, U5 and U10."""
+
+import pytest
+
+from gpu_arbiter import NoGpuError, gpu_lease
+from hosts.cluster import fill, on_each_executor, surroundings
+from hosts.peers import budgets_mb, live, peer
+from simgpu import Card, Host
+from support.sessions import gpu_status, run_tasks
+from support.work import eventually, hold, most_at_once
+
+
+def test_u4_only_one_of_four_hosts_has_a_gpu(sessions, start, node_dir, tmp_path):
+    environments = [
+        {},
+        {"LD_LIBRARY_PATH": ""},
+        {"SIMGPU_ACCOUNT": Host(tmp_path / "broken", broken_nvml=True).path},
+        {"CUDA_VISIBLE_DEVICES": ""},
+    ]
+
+    def task():
+        with gpu_lease(1000, allow_cpu=True) as lease:
+            device = lease.device
+        try:
+            with gpu_lease(1000):
+                return device, "granted"
+        except NoGpuError as error:
+            return device, str(error)
+
+    spark = start("local-cluster[4,1,1024]", conf=surroundings(tmp_path, environments))
+    devices, outcomes = zip(*on_each_executor(spark, 4, task))
+    assert (devices, outcomes[0]) == ((0, None, None, None), "granted")
+    reasons = ["libcuda.so.1 cannot be loaded", "nvmlInit_v2 failed", "under CUDA_VISIBLE_DEVICES="]
+    for number, reason in enumerate(reasons, start=1):
+        assert f"executor {number} on host 127.0.0.1 has no usable GPU" in outcomes[number]
+        assert reason in outcomes[number]
+    assert [reservation.executor for reservation in live(node_dir)] == ["0"]
+
+
+def test_u5_exclusive_mode_is_named_at_start_and_by_the_lease(sessions, start, node_dir):
+    sessions.reset(cards=[Card(exclusive=True)] * 2)
+    spark = start(rapids=True)
+    assert spark.range(3).count() == 3
+    sessions.wait_for_log("WARN DriverSide: No lease can be had on the local executor")
+    assert sessions.log().count("No lease can be had") == 1
+    with pytest.raises(Exception, match="NoGpuError: .*exclusive-process mode.*DEFAULT.*MPS"):
+        run_tasks(spark, 1, fill)
+    # RAPIDS is left the pool that it would have without us.
+    assert sessions.host.used_mb(0) == 14972 - 640
+    assert not live(node_dir)
+
+
+def test_without_rapids_one_worker_can_use_an_exclusive_card(sessions, start):
+    sessions.reset(cards=[Card(exclusive=True)])
+    assert run_tasks(start("local[1]"), 1, fill)[0].mb == 14972 - 512 - 600
+    sessions.wait_for_log("exclusive-process mode, so a second Python worker cannot open it")
+
+
+def test_a_unified_memory_card_is_shared_by_its_declared_size(sessions, start, node_dir):
+    sessions.reset(cards=[Card("GB10", unified=True)])
+    with pytest.raises(Exception, match="NoGpuError: .*unified memory.*deviceMemory"):
+        run_tasks(start(), 1, fill)
+    with peer(node_dir, sessions.host.uuid(), 3000):
+        (seen,) = run_tasks(start(deviceMemory="8000"), 1, fill)
+        assert budgets_mb(node_dir) == [3000, 5000]
+    assert (seen.uuid, seen.device, seen.mb) == (sessions.host.uuid(), 0, 5000 - 512 - 600)
+
+
+@pytest.mark.parametrize("pids", ["hidden", "host"])
+def test_u10_a_container_works_on_configured_context_sizes(sessions, start, pids):
+    sessions.reset(cards=[Card(context_mb=300)], pids=pids)
+    spark = start(rapids=True)
+    assert most_at_once(run_tasks(spark, 2, lambda _: hold(4000, 0.2))) == 1
+    with sessions.host.stranger(14972 - sessions.host.used_mb()):
+        eventually(lambda: gpu_status(spark).stranger_mb > 0)
+    eventually(lambda: gpu_status(spark).stranger_mb == 0)
+    assert run_tasks(spark, 1, fill)[0].mb == 6330
+    assert sessions.host.failed_allocations() == 0

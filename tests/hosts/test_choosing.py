@@ -83,14 +83,13 @@ def test_two_gpus_have_a_ledger_each_and_a_knot_across_them_is_untied(
     spark = start("local-cluster[1,2,1024]", conf=assigning(tmp_path, ["0", "1"], 2, 1))
     wait_for_gpus(sessions, spark, 2)
 
-    def fill_and_keep():
+    def keep_a_model():
         with gpu_lease("all") as lease:
-            allocate(lease.mb)
             sys.model = lease.device, allocate(5000)
         signals.meet("kept", lease.device, 2)
         return lease.device, lease.uuid, lease.mb
 
-    seen = sorted(all_at_once(spark, 2, fill_and_keep))
+    seen = sorted(all_at_once(spark, 2, keep_a_model))
     assert seen == [(0, host.uuid(1), 9400), (1, host.uuid(0), 9400)]
 
     def task(name):

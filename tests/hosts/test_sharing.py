@@ -145,7 +145,7 @@ def test_without_its_folder_an_executor_carries_on_alone(sessions, start, node_d
     node_dir.touch()
     assert run_tasks(start(), 1, fill)[0].mb == 14972 - 512 - 600
     sessions.wait_for_log("carries on alone")
-    assert sessions.log().count("carries on alone") == 1
+    assert sessions.log().count("WARN DriverSide: Executor driver carries on alone") == 1
 
 
 def test_a_start_that_fails_in_rapids_keeps_no_room(sessions, start, node_dir):

@@ -45,7 +45,7 @@ final class NodeDir(path: Path, warn: String => Unit) {
    * @param sweep delete what dead executors left; the caller must hold the lock
    */
   def peers(sweep: Boolean = false): Seq[Reservation] = synchronized {
-    if (Files.notExists(path)) open().close()
+    if (!Files.isDirectory(path, NOFOLLOW_LINKS)) open().close()
     val files = Files.newDirectoryStream(path)
     try files.iterator.asScala.flatMap(visit(_, sweep)).toList
     finally files.close()

@@ -1,5 +1,7 @@
 """Hosts with no GPU, and cards that are not like the others: cases U4, U5 and U10."""
 
+import re
+
 import pytest
 
 from gpu_arbiter import NoGpuError, gpu_lease
@@ -32,8 +34,8 @@ def test_u4_only_one_of_four_hosts_has_a_gpu(sessions, start, node_dir, tmp_path
     assert (devices, outcomes[0]) == ((0, None, None, None), "granted")
     reasons = ["libcuda.so.1 cannot be loaded", "nvmlInit_v2 failed", "under CUDA_VISIBLE_DEVICES="]
     for number, reason in enumerate(reasons, start=1):
-        assert f"executor {number} on host 127.0.0.1 has no usable GPU" in outcomes[number]
-        assert reason in outcomes[number]
+        where = rf"executor {number} on host \S+ has no usable GPU"
+        assert re.search(f"{where}: .*{reason}", outcomes[number])
     assert [reservation.executor for reservation in live(node_dir)] == ["0"]
 
 

@@ -71,9 +71,8 @@ def build_stand_ins(headers: Path) -> None:
     versions = WORK / "cudart.map"
     versions.write_text("libcudart.so.13 { global: cuda*; __cuda*; local: *; };\n")
     stubs = write_stubs(cc, "cudart", ["cuda_runtime_api.h", "cuda_profiler_api.h"], "record(801)")
-    library(
-        LIB / "libcudart.so.13", C / "cudart.c", stubs, f"-Wl,--version-script={versions}", *core
-    )
+    script = f"-Wl,--version-script={versions}"
+    library(LIB / "libcudart.so.13", C / "cudart.c", stubs, script, "-ldl", *core)
 
     stubs = write_stubs(cc, "cuda", ["cuda.h"], "801")
     library(LIB / "libcuda.so.1", C / "cuda.c", stubs, "-ldl", *core)

@@ -1,5 +1,6 @@
 /* libcudart.so.13. Work is done at once, so streams and events are only names. */
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,14 @@ cudaError_t cudaRuntimeGetVersion(int *version) {
 cudaError_t cudaDriverGetVersion(int *version) {
     *version = device_driver_version();
     return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+                                             unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult *result) {
+    int (*find)(const char *, void **, int, unsigned long long, void *) =
+        dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuGetProcAddress_v2");
+    return record(find(name, function, version, flags, result));
 }
 
 /* Devices */
@@ -158,8 +167,25 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
     return new_handle(stream);
 }
 
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    *least = 0;
+    *greatest = -1;
+    return cudaSuccess;
+}
+
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
     *status = cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
+                                     unsigned long long *id, cudaGraph_t *graph,
+                                     const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
+                                     size_t *count) {
+    return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
     return cudaSuccess;
 }
 
@@ -180,3 +206,20 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return ope
 cudaError_t cudaEventQuery(cudaEvent_t event) { return cudaSuccess; }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaSuccess; }
+
+/* What nvcc's generated code calls. A library can register its kernels, but not launch them. */
+
+void **__cudaRegisterFatBinary(void *binary) {
+    static void *handle;
+    return &handle;
+}
+
+void __cudaRegisterFatBinaryEnd(void) {}
+void __cudaUnregisterFatBinary(void) {}
+void __cudaRegisterFunction(void) {}
+void __cudaRegisterVar(void) {}
+char __cudaInitModule(void) { return 0; }
+unsigned __cudaPushCallConfiguration(void) { return 0; }
+cudaError_t __cudaPopCallConfiguration(void) { return record(cudaErrorNotSupported); }
+cudaError_t __cudaGetKernel(void) { return record(cudaErrorNotSupported); }
+cudaError_t __cudaLaunchKernel(void) { return record(cudaErrorNotSupported); }

@@ -31,7 +31,7 @@ class PreparingLoader:
 
 class SimulatedGpuFinder:
     def find_spec(self, name, path=None, target=None):
-        if name in ("cuda.pathfinder", "cupy_backends"):
+        if name in ("cuda.pathfinder", "cupy_backends", "torch"):
             # Loads the stand-in runtime before these can load NVIDIA's under the same name.
             import _simgpu_runtime  # noqa: F401
         elif name == "cupy_backends.cuda.api.runtime":

@@ -3,8 +3,26 @@
 from __future__ import annotations
 
 import abc
+import enum
+import warnings
 from collections.abc import Callable
 from types import ModuleType
+
+# What to ask ``make_room`` for, to have the other libraries give up all that they can.
+EVERYTHING_BYTES = 1 << 60
+
+
+class Appetite(enum.IntEnum):
+    """How a library comes by room. A cap's spare room goes to the highest."""
+
+    NONE = 0  # It has not started on the GPU, or its limit is fixed.
+    ASKS = 1  # It calls ``make_room`` when it meets its limit.
+    CANNOT_ASK = 2  # It fails when it meets its limit.
+
+
+def warn_uncapped(library: str, why: object) -> None:
+    message = f"GPU leases cannot cap {library} in this process: {why}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class Allocator(abc.ABC):
@@ -16,6 +34,8 @@ class Allocator(abc.ABC):
         make_room: To be called when an allocation of so many bytes meets the limit. It returns
             true if the limit has moved, so that the allocation should be tried again.
     """
+
+    appetite = Appetite.ASKS
 
     def __init__(
         self, module: ModuleType, device: int, make_room: Callable[[Allocator, int], bool]

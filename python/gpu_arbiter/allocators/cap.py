@@ -6,15 +6,24 @@ import gc
 import os
 import sys
 import threading
-import warnings
 from types import ModuleType
+from typing import Any
 
-from gpu_arbiter.allocators.base import Allocator
+from gpu_arbiter.allocators.base import Allocator, Appetite, warn_uncapped
 from gpu_arbiter.allocators.cupy import CupyAllocator
 from gpu_arbiter.allocators.imports import ImportWatcher, imported
+from gpu_arbiter.allocators.jax import JaxAllocator
 from gpu_arbiter.allocators.rmm import RmmAllocator
+from gpu_arbiter.allocators.tensorflow import TensorFlowAllocator
+from gpu_arbiter.allocators.torch import TorchAllocator
 
-LIBRARIES: dict[str, type[Allocator]] = {"cupy": CupyAllocator, "rmm": RmmAllocator}
+LIBRARIES: dict[str, type[Allocator]] = {
+    "cupy": CupyAllocator,
+    "jax": JaxAllocator,
+    "rmm": RmmAllocator,
+    "tensorflow": TensorFlowAllocator,
+    "torch": TorchAllocator,
+}
 
 # An allocation may hold a lock of its library's that the cap's holder needs.
 _LOCK_TIMEOUT_S = 10
@@ -33,7 +42,8 @@ class Cap:
 
     Each library enforces a limit of its own, and the limits add up to the cap. One that meets its
     limit has the others empty their caches and hand over their unused room, so an allocation fails
-    only if the libraries together are out of room.
+    only if the libraries together are out of room. PyTorch cannot ask, so it has all the room
+    that the others have not asked for.
     """
 
     def __init__(self, device: int | None) -> None:
@@ -46,9 +56,16 @@ class Cap:
         self._allocators: list[Allocator] = []
         self._limits: dict[Allocator, int] = {}
         self._untried = set(LIBRARIES if device is not None else ())
-        self._lock = threading.RLock()
+        self._lock: Any = threading.RLock()
         self._moves = 0
         self._seen = threading.local()
+
+    def observe(self) -> None:
+        """From now on it only measures, and leaves each thread on the device that it chose."""
+        from gpu_arbiter.allocators.observing import DeviceKeepingLock
+
+        self.observing = True
+        self._lock = DeviceKeepingLock()
 
     def enter(self, size_bytes: int) -> Block:
         with self._lock:
@@ -70,11 +87,15 @@ class Cap:
     def shrink_to(self, limit_bytes: int) -> int:
         """Prepares a block, frees what it must to get under the limit, and returns what is held."""
         with self._lock:
-            for module in filter(None, map(imported, sorted(self._untried))):
-                self._attach(module)
+            if not sys.modules.keys().isdisjoint(self._untried):
+                for module in filter(None, map(imported, sorted(self._untried))):
+                    self._attach(module)
             self._enter_all()
             if self.observing:
                 return 0
+            if self._allocators and self._allocators[-1].appetite is Appetite.CANNOT_ASK:
+                for allocator in self._allocators[:-1]:
+                    allocator.flush()
             if (held := self._held_bytes()) <= limit_bytes or (
                 held := self._flush()
             ) <= limit_bytes:
@@ -132,10 +153,13 @@ class Cap:
             allocator = LIBRARIES[module.__name__](module, self._device, self._make_room)
             allocator.enter(shared=bool(self._allocators))
         except Exception as error:
-            message = f"GPU leases cannot cap {module.__name__} in this process: {error!r}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn_uncapped(module.__name__, f"{type(error).__name__}: {error}")
         else:
-            self._allocators.append(allocator)
+            self._favour(allocator)
+
+    def _favour(self, allocator: Allocator) -> None:
+        others = [other for other in self._allocators if other is not allocator]
+        self._allocators = sorted([*others, allocator], key=lambda a: a.appetite)
 
     def _enter_all(self) -> None:
         for allocator in self._allocators:
@@ -158,20 +182,25 @@ class Cap:
         for block in self._blocks:
             block.peak_bytes = max(block.peak_bytes, peak)
 
-    def _share(self, limit_bytes: int, wanted_bytes: int | None = None) -> None:
-        """Gives the last library all spare room, or what it wants and a fair part of the rest."""
+    def _share(
+        self, limit_bytes: int, needy: Allocator | None = None, wanted_bytes: int = 0
+    ) -> None:
+        """Gives the last library all spare room, or ``needy`` its due and shares the rest."""
         if not limit_bytes or self.observing:
             self._limits = {}
             for allocator in self._allocators:
                 allocator.set_limit(None)
         elif self._allocators:
-            *others, last = self._allocators
+            last = self._allocators[-1]
             limits = {allocator: allocator.held_bytes() for allocator in self._allocators}
             spare = max(0, limit_bytes - sum(limits.values()))
-            rest = 0 if wanted_bytes is None else max(0, spare - wanted_bytes)
-            for allocator in others:
-                limits[allocator] += rest // len(limits)
-                spare -= rest // len(limits)
+            if needy is not None:
+                limits[needy] += min(spare, wanted_bytes)
+                spare -= min(spare, wanted_bytes)
+                takers = [a for a in self._allocators if a.appetite is last.appetite]
+                for allocator in takers:
+                    limits[allocator] += spare // len(takers)
+                spare %= len(takers)
             limits[last] += spare
             for allocator, allocator_bytes in limits.items():
                 allocator.set_limit(allocator_bytes)
@@ -182,13 +211,14 @@ class Cap:
             return False
         try:
             before = self._limits.get(needy)
-            # Both libraries round an allocation up, by less than this.
-            wanted_bytes = size_bytes + 512
-            if self._held_bytes() + wanted_bytes > self.limit_bytes:
-                self._flush()
-            self._allocators = [a for a in self._allocators if a is not needy] + [needy]
-            self._share(self.limit_bytes, wanted_bytes)
-            self._moves += before is not None and self._limits[needy] > before
+            # CuPy and RMM round an allocation up, by less than this.
+            wanted_bytes = size_bytes and size_bytes + 512
+            self._favour(needy)
+            if before is not None:  # Otherwise no limit is in force.
+                if self._held_bytes() + wanted_bytes > self.limit_bytes:
+                    self._flush()
+                self._share(self.limit_bytes, needy, wanted_bytes)
+                self._moves += self._limits[needy] > before
             # Another thread may have moved the limit after this allocation met it.
             retry = getattr(self._seen, "moves", 0) != self._moves
             self._seen.moves = self._moves

@@ -1,0 +1,69 @@
+"""What JAX and TensorFlow have in common: one limit, taken as they start on the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+from gpu_arbiter.allocators.base import EVERYTHING_BYTES, Allocator, Appetite, warn_uncapped
+
+MIB = 1 << 20
+
+
+class FixedAllocator(Allocator):
+    """A library that never gives memory back, so its whole limit is held until the process exits.
+
+    It takes nothing at import, since other packages import these two without using them.
+    """
+
+    appetite = Appetite.NONE
+
+    def __init__(
+        self, module: ModuleType, device: int, make_room: Callable[[Allocator, int], bool]
+    ) -> None:
+        super().__init__(module, device, make_room)
+        self._cappable = True
+        self._limited = False
+        self._room_bytes: int | None = None
+        self._held_bytes = 0
+
+    def _claim(self, users_limit_bytes: float | None) -> int | None:
+        """Takes what the other libraries leave of the cap, or less if the user asked for less.
+
+        Returns whole MiB, in bytes, or ``None`` if the library is to start without a limit.
+        """
+        if not self._limited:
+            if self._room_bytes is not None:
+                self._give_up(self._too_late())
+            return None
+        self._make_room(self, EVERYTHING_BYTES)
+        assert self._room_bytes is not None
+        wanted_bytes = min(self._room_bytes, users_limit_bytes or self._room_bytes)
+        # To both libraries, 0 means the default.
+        self._held_bytes = max(1, int(wanted_bytes) // MIB) * MIB
+        self._make_room(self, 0)  # Hands the rest back.
+        return self._held_bytes
+
+    def _give_up(self, why: str) -> None:
+        self._cappable = False
+        warn_uncapped(self.name, why)
+
+    def _too_late(self) -> str:
+        return (
+            "it started on the GPU outside a lease, and its limit cannot change now. "
+            f"Make the first use of {self.name} inside the lease."
+        )
+
+    def enter(self, shared: bool) -> None:
+        """The device is chosen once, with the limit."""
+
+    def enforced(self) -> bool:
+        return self._cappable
+
+    def set_limit(self, limit_bytes: int | None) -> None:
+        self._limited = limit_bytes is not None
+        if self._limited:
+            self._room_bytes = limit_bytes
+
+    def held_bytes(self) -> int:
+        return self._held_bytes

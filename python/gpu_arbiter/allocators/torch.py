@@ -1,0 +1,82 @@
+"""Caps PyTorch through its caching allocator's memory fraction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+from gpu_arbiter.allocators.base import EVERYTHING_BYTES, Allocator, Appetite, warn_uncapped
+
+
+class TorchAllocator(Allocator):
+    """Waits for the user's code to start CUDA: until then, that can still choose an allocator."""
+
+    def __init__(
+        self, module: ModuleType, device: int, make_room: Callable[[Allocator, int], bool]
+    ) -> None:
+        super().__init__(module, device, make_room)
+        self.appetite = Appetite.NONE
+        self._cuda = module.cuda
+        self._cappable = module.version.cuda is not None
+        self._limited = False
+        self._total_bytes = 0
+        self._fraction = self._users_fraction = 1.0
+        if self._cuda.is_initialized():
+            self._start()
+        elif self._cappable:
+            self._cuda._lazy_call(self._start)
+
+    def _start(self) -> None:
+        if self._cuda.get_allocator_backend() == "pluggable":
+            self._cappable = False
+            warn_uncapped(self.name, "its allocator was replaced by change_current_allocator")
+            return
+        self._total_bytes = self._cuda.get_device_properties(self._device).total_memory
+        self.appetite = Appetite.CANNOT_ASK
+        if self._limited:
+            self.enter(shared=False)
+        self._make_room(self, EVERYTHING_BYTES)
+
+    def enter(self, shared: bool) -> None:
+        if self._total_bytes and self._cuda.current_device() != self._device:
+            self._cuda.set_device(self._device)
+
+    def enforced(self) -> bool:
+        return self._cappable and (not self._total_bytes or self._read_fraction() <= self._fraction)
+
+    def set_limit(self, limit_bytes: int | None) -> None:
+        was_limited, self._limited = self._limited, limit_bytes is not None
+        if not self._total_bytes or not (was_limited or self._limited):
+            return
+        if (current := self._read_fraction()) != self._fraction:
+            self._users_fraction = current
+        self._fraction = self._users_fraction
+        if limit_bytes is not None:
+            # PyTorch multiplies this out again, and rounds down.
+            self._fraction = min(self._fraction, (limit_bytes + 0.5) / self._total_bytes)
+        self._cuda.set_per_process_memory_fraction(self._fraction, self._device)
+        self._fraction = self._read_fraction()
+
+    def _read_fraction(self) -> float:
+        # Older releases have no getter.
+        read = getattr(self._cuda, "get_per_process_memory_fraction", None)
+        return float(read(self._device)) if read else self._fraction
+
+    def held_bytes(self) -> int:
+        return self._statistic("reserved_bytes")
+
+    def live_bytes(self) -> int:
+        return self._statistic("allocated_bytes")
+
+    def _statistic(self, name: str) -> int:
+        statistics = self._total_bytes and self._cuda.memory_stats_as_nested_dict(self._device)
+        return int(statistics[name]["all"]["current"]) if statistics else 0
+
+    def flush(self) -> None:
+        if self._total_bytes:
+            # On another thread's default device, this would make a second context.
+            self.enter(shared=False)
+            self._cuda.empty_cache()
+
+    def out_of_memory_text(self, error: BaseException) -> str | None:
+        return str(error) if isinstance(error, self._cuda.OutOfMemoryError) else None

@@ -4,6 +4,8 @@ Python workers import this package from the plugin's jar, so it imports only the
 until a driver-side function is called.
 """
 
+from typing import TYPE_CHECKING
+
 from gpu_arbiter._errors import (
     ArbiterUnavailableError,
     GpuLeaseError,
@@ -14,7 +16,12 @@ from gpu_arbiter._errors import (
 )
 from gpu_arbiter._gpu_lease import gpu_lease
 from gpu_arbiter._lease import Lease, current_lease
+from gpu_arbiter._predict import predict_batch_udf
 from gpu_arbiter._session import configure, jar_path, status
+
+if TYPE_CHECKING:
+    from gpu_arbiter import rapids_ml as rapids_ml
+    from gpu_arbiter import xgboost as xgboost
 
 __version__ = "0.1.0"
 
@@ -30,5 +37,14 @@ __all__ = [
     "current_lease",
     "gpu_lease",
     "jar_path",
+    "predict_batch_udf",
     "status",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("rapids_ml", "xgboost"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module(f"{__name__}.{name}")

@@ -71,23 +71,25 @@ def gpu_lease(
         raise TypeError(f"allow_cpu must be True or False, not {allow_cpu!r}")
     if callable(mb):
         return LeaseRequest("share", _seconds(timeout), name, allow_cpu)(mb)
-    return LeaseRequest(_size(mb), _seconds(timeout), name, allow_cpu)
+    return LeaseRequest(parse_size(mb), _seconds(timeout), name, allow_cpu)
 
 
 def _is_number(value: object) -> bool:
     return type(value) is int or isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _size(mb: Any) -> Size:
+def parse_size(mb: Any, argument: str = "mb") -> Size:
     if _is_number(mb):
         if not 0 < float(min(mb, _MAX_MB)) < _MAX_MB:
-            raise ValueError(f"mb must be a positive number of MiB, below {_MAX_MB}, not {mb!r}")
+            raise ValueError(
+                f"{argument} must be a positive number of MiB, below {_MAX_MB}, not {mb!r}"
+            )
         return int(math.ceil(mb)) * MIB
     if mb is None:
         return "share"
     if isinstance(mb, str) and mb == "all":
         return "all"
-    raise TypeError(f'mb must be a number of MiB, "all" or None, not {mb!r}')
+    raise TypeError(f'{argument} must be a number of MiB, "all" or None, not {mb!r}')
 
 
 def _seconds(timeout: float | None) -> float | None:

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Literal, Union
 
-from gpu_arbiter import _task
+from gpu_arbiter import _models, _task
 from gpu_arbiter._errors import (
     ArbiterUnavailableError,
     GpuLeaseError,
@@ -120,6 +120,11 @@ class Grant:
             if self._recalled:
                 self._report()
 
+    def hand_back(self) -> None:
+        with self._lock:
+            if self._grant_bytes > self._inside_bytes:
+                self._report()
+
     def forget(self) -> None:
         """For a forked child: the socket and the grant are its parent's."""
         self._lock = threading.RLock()
@@ -170,6 +175,7 @@ class Grant:
             if connection is not self._connection:
                 return
             if message["type"] == "recall":
+                _models.drop_those_of_other_stages()
                 self._report()
                 return
             if message["type"] == "survey":

@@ -8,12 +8,14 @@ import threading
 import warnings
 from typing import NamedTuple
 
-from gpu_arbiter import _task
+from gpu_arbiter import _models, _task
 from gpu_arbiter._errors import LeaseTooLargeError, NoGpuError
 from gpu_arbiter._grant import Grant, Size
 from gpu_arbiter.allocators import Cap, cap_for
 
 MIB = 1 << 20
+
+_INSIDE = "This was inside GPU lease"
 
 
 class _Gpu(NamedTuple):
@@ -106,7 +108,9 @@ def _of_this_thread() -> list[Lease]:
     return [lease for lease in _open[:] if lease._thread == thread]
 
 
-def open_lease(size: Size, name: str, timeout: float | None, allow_cpu: bool) -> Lease:
+def open_lease(
+    size: Size, name: str, timeout: float | None, allow_cpu: bool, capped: bool = True
+) -> Lease:
     ticket = _task.current_ticket()
     if ticket is not None and ticket.mode == "off":
         _open.append(lease := _IdleLease(name, size))
@@ -120,6 +124,8 @@ def open_lease(size: Size, name: str, timeout: float | None, allow_cpu: bool) ->
                 "GPU, or set spark.gpuArbiter.deviceMemory for a dry run or unified memory."
             ) from None
         gpu = _Gpu(None, None, cap_for(None))
+    if not capped:
+        gpu = gpu._replace(cap=cap_for(None))
 
     if ticket is None or gpu.grant is None:
         left_bytes = max(0, gpu.total_bytes - gpu.cap.limit_bytes) // MIB * MIB
@@ -127,9 +133,10 @@ def open_lease(size: Size, name: str, timeout: float | None, allow_cpu: bool) ->
     else:
         size_bytes = gpu.grant.take_if_granted(ticket.token, size) or 0
         if not size_bytes:
+            _models.drop_unless_predicting()
             if isinstance(size, int):
                 _check_held(gpu.cap, name, size)
-            nested = sum(other.mb for other in _of_this_thread() if other._gpu is gpu) * MIB
+            nested = sum(x.mb for x in _of_this_thread() if x._gpu.grant is gpu.grant) * MIB
             size_bytes = gpu.grant.ask(ticket.token, size, name, nested, timeout)
     try:
         _check_held(gpu.cap, name, size_bytes)
@@ -158,6 +165,39 @@ def close_lease(lease: Lease, error: BaseException | None) -> None:
             gpu.grant.give_back(block.size_bytes)
 
 
+def library_mode() -> str:
+    """``enforce``, ``observe`` or ``off``: what an integration is to do in the running task.
+
+    On a host with no GPU there is nothing to protect, so the library does as it would without us.
+    """
+    from gpu_arbiter import _cuda
+
+    ticket = _task.current_ticket()
+    if ticket is None or ticket.no_gpu is not None and _cuda.current_device() is None:
+        return "off"
+    return ticket.mode or "enforce"
+
+
+def hand_back_grants() -> None:
+    """Does now what a recall would, for code that knows that the task needs no more leases."""
+    for gpu in list(_gpus.values()):
+        if gpu.grant is not None:
+            gpu.grant.hand_back()
+
+
+def ran_out(error: BaseException) -> bool:
+    """Whether ``error`` is a library's out-of-memory error that has left a lease."""
+    return _INSIDE in str(error)
+
+
+def set_message(error: BaseException, text: str) -> None:
+    """Rewrites ``args``: notes print only from Python 3.11, and Spark drops ``__cause__``."""
+    error.args = (text,)
+    for name in ("_message", "_error_message"):  # TensorFlow's and JAX's errors print these.
+        if hasattr(error, name):
+            setattr(error, name, text)
+
+
 def _check_held(cap: Cap, name: str, size_bytes: int) -> None:
     held_bytes = cap.shrink_to(cap.limit_bytes + size_bytes)
     if held_bytes > cap.limit_bytes + size_bytes:
@@ -170,14 +210,14 @@ def _check_held(cap: Cap, name: str, size_bytes: int) -> None:
 
 
 def _name_in_error(lease: Lease, error: BaseException) -> None:
-    """Rewrites ``args``: notes print only from Python 3.11, and Spark drops ``__cause__``."""
     cap = lease._gpu.cap
     text = cap.out_of_memory_text(error)
     if text is not None and "GPU lease" not in text:
         total_mb = cap.limit_bytes // MIB
         others = f" ({total_mb} MiB with the other open leases)" if total_mb != lease.mb else ""
-        error.args = (
-            f"{text}\n  This was inside GPU lease '{lease.name}' of {lease.mb} MiB{others}. "
+        set_message(
+            error,
+            f"{text}\n  {_INSIDE} '{lease.name}' of {lease.mb} MiB{others}. "
             "Ask for more, or hold less at once.",
         )
 
@@ -190,7 +230,8 @@ def _gpu_of_task(ticket: _task.Ticket) -> _Gpu:
 
         ordinal = _cuda.ordinal_of(ticket)
         cap = cap_for(ordinal)
-        cap.observing = ticket.mode == "observe"
+        if ticket.mode == "observe":
+            cap.observe()
         _gpus.setdefault(ticket.port, _Gpu(ordinal, ticket.uuid, cap, Grant(ticket.port, cap)))
     return _gpus[ticket.port]
 

@@ -1,0 +1,167 @@
+"""Runs a library's executor closure, an iterator of batches in and out, under leases."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from gpu_arbiter._grant import Size
+from gpu_arbiter._lease import (
+    MIB,
+    Lease,
+    close_lease,
+    hand_back_grants,
+    library_mode,
+    open_lease,
+    ran_out,
+    set_message,
+)
+
+Closure = Callable[[Iterator[Any]], Iterator[Any]]
+
+_END = object()
+
+
+def cells(function: Any) -> dict[str, Any]:
+    """The cells of a closure's variables. A worker has its own copy of them for each task."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+def variable(function: Any, name: str) -> Any:
+    """The value of a closure's variable, or ``None`` if this release has none of that name."""
+    cell = cells(function).get(name)
+    return None if cell is None else cell.cell_contents
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class LeasedClosure(abc.ABC):
+    """Made on the driver and run on a worker. Each library subclasses it.
+
+    It never holds a lease while it waits for Spark, since the UDFs before and after it in the
+    same task may need that memory to go on.
+    """
+
+    # Whether every worker holds the whole data set, so that more workers would not help.
+    replicated = False
+
+    def __init__(self, function: Closure, name: str, size: Size, is_fit: bool) -> None:
+        self.function = function
+        self.name = name
+        self.size = size
+        self.is_fit = is_fit
+        self.capped = True
+
+    def uses_gpu(self) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def confine(self, lease: Lease, patches: contextlib.ExitStack) -> None:
+        """Keeps the library on the lease's GPU and within its size, until ``patches`` closes."""
+
+    def as_function(self) -> Closure:
+        """Spark reads the kind of a UDF from the type hints of a plain function."""
+
+        @functools.wraps(self.function)
+        def leased(batches: Iterator[Any]) -> Iterator[Any]:
+            return self.run(batches)
+
+        return leased
+
+    def run(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
+        mode = library_mode() if self.uses_gpu() else "off"
+        if mode == "off":
+            yield from self.function(batches)
+        elif mode == "observe":
+            with self._block(confined=False):
+                yield from self.function(batches)
+        elif self.is_fit:
+            yield from self._fit(batches)
+        else:
+            yield from self._transform(batches)
+            # A fit of "all" further on in this task gets only what this worker is not charged.
+            hand_back_grants()
+
+    @contextlib.contextmanager
+    def _block(self, confined: bool = True) -> Iterator[None]:
+        lease = open_lease(self.size, self.name, None, False, self.capped)
+        try:
+            with contextlib.ExitStack() as patches:
+                if confined:
+                    self.confine(lease, patches)
+                yield
+        except BaseException as error:
+            close_lease(lease, error)
+            raise
+        close_lease(lease, None)
+
+    def _fit(self, batches: Iterator[Any]) -> list[Any]:
+        """One lease, from the end of the input to the start of the output."""
+        waiting = collections.deque(batches)
+        rows = sum(map(len, waiting))
+        size_bytes = sum(map(_data_bytes, waiting))
+        try:
+            with self._block():
+                # Each batch is let go as the library makes its own copy.
+                return list(self.function(waiting.popleft() for _ in range(len(waiting))))
+        except Exception as error:
+            if ran_out(error) or "bad_alloc" in str(error):
+                set_message(error, f"{error}\n  {self._advice(rows, size_bytes)}")
+            raise
+
+    def _advice(self, rows: int, size_bytes: int) -> str:
+        more = "set" if self.size == "all" else "raise fit_mb, if need be with"
+        fewer = (
+            "It holds the whole data set on each worker, so use fewer rows"
+            if self.replicated
+            else "Spread the data over more workers (num_workers)"
+        )
+        return (
+            f"{self.name} ran out of GPU memory on a partition of {rows} rows, "
+            f"{size_bytes / MIB:.1f} MiB. {fewer}, or {more} a smaller "
+            "spark.gpuArbiter.jvmPool."
+        )
+
+    def _transform(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A lease for each stretch of the library's code. The model stays, and stays charged."""
+        block = contextlib.ExitStack()
+
+        def feed() -> Iterator[Any]:
+            while True:
+                block.close()
+                batch = next(batches, _END)
+                block.enter_context(self._block())
+                if batch is _END:
+                    return
+                yield batch
+
+        results = self.function(feed())
+        while True:
+            with block:
+                block.enter_context(self._block())
+                result = next(results, _END)
+            if result is _END:
+                return
+            yield result
+
+
+def _data_bytes(batch: Any) -> int:
+    """pandas counts only the pointers in a column of arrays."""
+    return sum(
+        sum(getattr(value, "nbytes", 0) for value in column.to_numpy())
+        if column.dtype == object
+        else column.nbytes
+        for _, column in batch.items()
+    )

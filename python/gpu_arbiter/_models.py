@@ -1,0 +1,72 @@
+"""The models that ``predict_batch_udf`` has loaded in this worker, and when they are dropped."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable
+from typing import Any
+
+# As many as Spark's own cache holds.
+_CAPACITY = 3
+
+
+class Slot:
+    """One UDF's place. It outlives the task; the model in it can be dropped and loaded again."""
+
+    def __init__(self) -> None:
+        self.model: Callable[..., Any] | None = None
+        # Whether the cap saw the model's memory, and so will raise if it is in the way.
+        self.counted = False
+        self.stage_id: int | None = None
+        self.task_id: int | None = None
+
+
+# The most recently used is last.
+_slots: dict[str, Slot] = {}
+
+
+def slot_for(key: str) -> Slot:
+    """The UDF's slot, marked as in use by the running task."""
+    slot = _slots.pop(key) if key in _slots else Slot()
+    slot.stage_id, slot.task_id = _running()
+    _slots[key] = slot
+    for old_key, old in list(_slots.items())[:-_CAPACITY]:
+        if old.task_id != slot.task_id:
+            old.model = None
+            del _slots[old_key]
+    return slot
+
+
+def drop_those_of_other_tasks(*, counted_too: bool = True) -> bool:
+    """Returns whether there were any."""
+    _, task_id = _running()
+    return _drop(lambda slot: slot.task_id != task_id and (counted_too or not slot.counted))
+
+
+def drop_unless_predicting() -> None:
+    """Any other lease was sized without the models, and its code cannot be run again."""
+    _, task_id = _running()
+    if all(slot.task_id != task_id for slot in list(_slots.values())):
+        drop_those_of_other_tasks()
+
+
+def drop_those_of_other_stages() -> None:
+    """For a recall. Between tasks nothing is dropped: the executor retires an idle worker."""
+    stage_id, _ = _running()
+    _drop(lambda slot: stage_id is not None and slot.stage_id != stage_id)
+
+
+def _drop(unwanted: Callable[[Slot], bool]) -> bool:
+    slots = [slot for slot in list(_slots.values()) if slot.model is not None and unwanted(slot)]
+    for slot in slots:
+        slot.model = None
+    if slots:
+        gc.collect()
+    return bool(slots)
+
+
+def _running() -> tuple[int | None, int | None]:
+    module = sys.modules.get("pyspark.taskcontext")
+    context = module and module.TaskContext.get()
+    return (context.stageId(), context.taskAttemptId()) if context else (None, None)

@@ -1,0 +1,122 @@
+"""Puts spark-rapids-ml's executor work under leases."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from typing import Any, Literal
+
+from gpu_arbiter import _intercept
+from gpu_arbiter._closures import Closure, LeasedClosure, replaced, variable
+from gpu_arbiter._gpu_lease import parse_size
+from gpu_arbiter._grant import Size
+from gpu_arbiter._lease import MIB, Lease
+from gpu_arbiter._shape import Site, unrecognised
+
+__all__ = ["disable", "enable"]
+
+_PACKAGE = "spark_rapids_ml"
+_CORE, _UMAP, _UTILS = (f"{_PACKAGE}.{name}" for name in ("core", "umap", "utils"))
+_SELECTS = ("_CumlCommon", "_set_gpu_device")
+_FITS = (*_SELECTS, "params", "cuda_managed_mem_enabled")
+_SITES = (
+    Site(_CORE, "_call_cuml_fit_func", "mapInPandas", "_train_udf", _FITS),
+    Site(_UMAP, "_call_cuml_fit_func_dataframe", "mapInPandas", "_train_udf", _FITS),
+    Site(_CORE, "_transform_evaluate_internal", "mapInPandas", "_transform_udf", _SELECTS),
+    Site(_CORE, "_transform", "pandas_udf", "predict_udf", _SELECTS),
+)
+
+_BATCH_LIMIT = "max_mbytes_per_batch"
+_RESERVE = "_try_allocate_cp_empty_arrays"
+
+
+def enable(
+    *,
+    fit_mb: float | Literal["all"] | None = "all",
+    transform_mb: float | Literal["all"] | None = None,
+) -> None:
+    """Makes every later fit and transform of spark-rapids-ml take a lease before it touches CUDA.
+
+    Call it on the driver, and again to change the sizes. Estimators and models are not changed, so
+    saved ones load without this package.
+
+    Args:
+        fit_mb: The lease of a fit, of exact ``kneighbors`` and of DBSCAN, as for ``gpu_lease``.
+        transform_mb: The lease for each batch of a transform or an evaluation, model included.
+
+    Raises:
+        RuntimeError: If the installed release is not one whose closures are known.
+    """
+    fit_size = parse_size(fit_mb, "fit_mb")
+    transform_size = parse_size(transform_mb, "transform_mb")
+    _check_hooks()
+
+    def wrap(function: Closure, caller: Any) -> Closure:
+        is_fit = function.__name__ == "_train_udf"
+        return _Leased(
+            function, caller, fit_size if is_fit else transform_size, is_fit
+        ).as_function()
+
+    _intercept.enable(_PACKAGE, _SITES, wrap)
+
+
+def disable() -> None:
+    """Undoes ``enable``. A DataFrame that was already defined keeps its leases."""
+    _intercept.disable(_PACKAGE)
+
+
+def _check_hooks() -> None:
+    """Checks what ``confine`` replaces."""
+    select = getattr(getattr(importlib.import_module(_CORE), _SELECTS[0], None), _SELECTS[1], None)
+    if select is None or "_get_gpu_device" not in select.__code__.co_names:
+        raise unrecognised(_PACKAGE, "it does not choose its GPU with _get_gpu_device")
+    utils = importlib.import_module(_UTILS)
+    if hasattr(utils, "_concat_with_reserved_gpu_mem") and not hasattr(utils, _RESERVE):
+        raise unrecognised(_PACKAGE, f"it does not apply gpuMemRatioForData with {_RESERVE}")
+
+
+class _Leased(LeasedClosure):
+    def __init__(self, function: Closure, caller: Any, size: Size, is_fit: bool) -> None:
+        super().__init__(function, type(caller).__name__, size, is_fit)
+        # Under UVM and SAM the library replaces RMM's resource, and means to pass the card's size.
+        if any(variable(function, f"cuda_{kind}_mem_enabled") for kind in ("managed", "system")):
+            self.name, self.size, self.capped = f"{self.name} (uncapped)", "all", False
+        self._dbscan_bytes = 0
+        if _BATCH_LIMIT in caller.cuml_params:
+            self._dbscan_bytes = caller.data_size * (4 if caller.dtype == "float32" else 8)
+        self.replicated = bool(self._dbscan_bytes) or function.__module__ == _UMAP
+
+    def confine(self, lease: Lease, patches: contextlib.ExitStack) -> None:
+        common = importlib.import_module(_CORE)._CumlCommon
+        choose = staticmethod(lambda *_, **__: lease.device)
+        patches.enter_context(replaced(common, "_get_gpu_device", choose))
+        if self._dbscan_bytes:
+            self._size_dbscan_batches(lease)
+        if self.capped and variable(self.function, "gpu_mem_ratio_for_data"):
+            _make_ratio_of_lease(lease, patches)
+
+    def _size_dbscan_batches(self, lease: Lease) -> None:
+        """cuML's own rule, 80% of the card less the data, with the lease for the card."""
+        arguments = variable(self.function, "params")["cuml_init"]
+        room_bytes = 0.8 * _unused_bytes(lease) - self._dbscan_bytes
+        # Managed memory lets data pass the lease. Batches of one row would then never finish.
+        if not arguments[_BATCH_LIMIT] and (self.capped or room_bytes > 0):
+            arguments[_BATCH_LIMIT] = max(1, int(room_bytes / 1e6))
+
+
+def _make_ratio_of_lease(lease: Lease, patches: contextlib.ExitStack) -> None:
+    """The library takes ``gpuMemRatioForData`` to be a share of the card's free memory."""
+    utils = importlib.import_module(_UTILS)
+    reserve = getattr(utils, _RESERVE)
+
+    def reserve_in_lease(gpu_id: int, ratio: float, *args: Any, **kwargs: Any) -> Any:
+        free_bytes, _ = sys.modules["cupy"].cuda.Device(gpu_id).mem_info
+        return reserve(gpu_id, ratio * min(1, _unused_bytes(lease) / free_bytes), *args, **kwargs)
+
+    patches.enter_context(replaced(utils, _RESERVE, reserve_in_lease))
+
+
+def _unused_bytes(lease: Lease) -> int:
+    _, live_bytes = lease._gpu.cap.usage()
+    return lease.mb * MIB - live_bytes

@@ -1,0 +1,70 @@
+"""Puts the executor work of ``xgboost.spark`` under leases."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from typing import Any, Literal
+
+from gpu_arbiter import _intercept
+from gpu_arbiter._closures import Closure, LeasedClosure, cells, variable
+from gpu_arbiter._gpu_lease import parse_size
+from gpu_arbiter._lease import Lease
+from gpu_arbiter._shape import Site
+
+__all__ = ["disable", "enable"]
+
+_PACKAGE = "xgboost.spark"
+_CORE = f"{_PACKAGE}.core"
+_NEEDS = ("run_on_gpu", "is_local", "_get_gpu_id")
+_SITES = (
+    Site(_CORE, "_run_job", "mapInPandas", "_train_booster", _NEEDS),
+    Site(_CORE, "_transform", "pandas_udf", "predict_udf", _NEEDS),
+)
+
+
+def enable(
+    *,
+    fit_mb: float | Literal["all"] | None = "all",
+    transform_mb: float | Literal["all"] | None = None,
+) -> None:
+    """Makes every later fit and transform of ``xgboost.spark`` on a GPU take a lease first.
+
+    Call it on the driver, and again to change the sizes. XGBoost's own allocations are admitted
+    but not capped, since its wheels do not use RMM. Work on the CPU takes no lease.
+
+    Args:
+        fit_mb: The lease of a fit, as for ``gpu_lease``.
+        transform_mb: The lease for each batch of a transform.
+
+    Raises:
+        RuntimeError: If the installed release is not one whose closures are known.
+    """
+    sizes = {
+        "_train_booster": parse_size(fit_mb, "fit_mb"),
+        "predict_udf": parse_size(transform_mb, "transform_mb"),
+    }
+
+    def wrap(function: Closure, caller: Any) -> Closure:
+        if not variable(function, "run_on_gpu"):
+            return function
+        size, is_fit = sizes[function.__name__], function.__name__ == "_train_booster"
+        return _Leased(function, type(caller).__name__, size, is_fit).as_function()
+
+    _intercept.enable(_PACKAGE, _SITES, wrap)
+
+
+def disable() -> None:
+    """Undoes ``enable``. A DataFrame that was already defined keeps its leases."""
+    _intercept.disable(_PACKAGE)
+
+
+class _Leased(LeasedClosure):
+    def uses_gpu(self) -> bool:
+        """Without both of these on the worker, a transform falls back to the CPU."""
+        return self.is_fit or all(map(importlib.util.find_spec, ("cudf", "cupy")))
+
+    def confine(self, lease: Lease, patches: contextlib.ExitStack) -> None:
+        # The closure was pickled by value, so these globals are its own and not the module's.
+        self.function.__globals__["_get_gpu_id"] = lambda _: lease.device
+        cells(self.function)["is_local"].cell_contents = False

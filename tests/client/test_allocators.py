@@ -1,4 +1,7 @@
-"""One conformance suite for every library that a lease caps, run on the real libraries."""
+"""One conformance suite for every library whose cap can move, run on the real libraries.
+
+PyTorch joins in where it is installed: see `make test-torch`.
+"""
 
 import gc
 import importlib
@@ -7,15 +10,11 @@ import threading
 import pytest
 
 from gpu_arbiter import LeaseTooLargeError, gpu_lease
+from integrations.tensors import TORCH, allocate, out_of_memory, refused
 from simgpu import Card
-from support.work import MIB, allocate
+from support.work import MIB
 
-each_library = pytest.mark.parametrize("library", ["cupy", "rmm"])
-
-
-def refused(mb, library):
-    with pytest.raises(MemoryError, match="limit"):
-        allocate(mb, library)
+each_library = pytest.mark.parametrize("library", ["cupy", "rmm", TORCH])
 
 
 @each_library
@@ -85,15 +84,43 @@ def test_kept_memory_counts_and_a_lease_below_it_is_refused(on_gpu, library):
 def test_the_librarys_error_names_the_lease_once(on_gpu, library):
     @on_gpu
     def _():
-        with pytest.raises(MemoryError) as caught:  # noqa: SIM117
+        with pytest.raises(Exception) as caught:  # noqa: SIM117
             with gpu_lease(100, name="outer"), gpu_lease(200, name="score"):
                 allocate(400, library)
+        assert caught.type is out_of_memory(library)
         text = str(caught.value)
         assert "GPU lease 'score' of 200 MiB (300 MiB with the other open leases)" in text
         assert "outer" not in text and "PiB" not in text
 
         with pytest.raises(MemoryError, match="^on the host$"), gpu_lease(100):
             raise MemoryError("on the host")
+
+
+@each_library
+def test_a_recall_empties_the_cache_and_reports_what_is_kept(on_gpu, library):
+    @on_gpu
+    def _():
+        with gpu_lease(2000) as lease:
+            kept = allocate(500, library)
+            allocate(1500, library)
+        lease._gpu.cap.trim()
+        assert lease._gpu.cap.usage() == (500 * MIB, 500 * MIB)
+        del kept
+
+
+@each_library
+def test_it_allocates_on_the_leases_device(on_gpu, host, library):
+    host.reset(cards=[Card(), Card()])
+
+    @on_gpu
+    def _():
+        from gpu_arbiter.allocators import cap_for
+
+        cap_for(1).enter(1000 * MIB)
+        allocate(1000, library)
+        refused(1002, library)
+
+    assert (host.peak_mb(0), host.peak_mb(1)) == (0, 600 + 1000)
 
 
 @pytest.mark.parametrize("first, second", [("cupy", "rmm"), ("rmm", "cupy")])

@@ -1,0 +1,42 @@
+import pytest
+
+from gpu_arbiter import rapids_ml, xgboost
+from integrations.lab import Lab
+
+
+@pytest.fixture(scope="session")
+def labs(jvm_sessions, tmp_path_factory):
+    """Gives a `Lab`. Tests in a row that ask for the same one share its session."""
+    current = {}
+
+    def lab(*args, **kwargs):
+        key = repr((args, kwargs))
+        if key not in current or current[key].spark.sparkContext._jsc is None:
+            current.clear()
+            current[key] = Lab(jvm_sessions, tmp_path_factory.mktemp("lab"), *args, **kwargs)
+        current[key].log.write_text("")
+        return current[key]
+
+    return lab
+
+
+@pytest.fixture
+def lab(labs):
+    """Two cards, so that a library can pick the wrong one, and a new worker for each task."""
+    return labs(3, cards=2, reuse=False)
+
+
+@pytest.fixture(autouse=True)
+def disable_afterwards():
+    yield
+    rapids_ml.disable()
+    xgboost.disable()
+
+
+@pytest.fixture(scope="package", autouse=True)
+def stop_afterwards():
+    from pyspark.sql import SparkSession
+
+    yield
+    if session := SparkSession._instantiatedSession:
+        session.stop()

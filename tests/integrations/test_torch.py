@@ -1,0 +1,98 @@
+"""PyTorch's real CUDA build on the simulated card. The conformance suite covers it too."""
+
+import pytest
+
+from gpu_arbiter import gpu_lease
+from integrations.lab import run_example
+from integrations.tensors import allocate, needs_torch, refused
+from support.sessions import gpu_status, in_background, run_tasks
+from support.work import hold
+
+pytestmark = needs_torch
+
+
+@pytest.mark.parametrize("other", ["cupy", "rmm"])
+def test_torch_has_all_that_the_other_library_has_not_asked_for(on_gpu, host, other):
+    @on_gpu
+    def _():
+        with gpu_lease(1000) as lease:
+            theirs = allocate(300, other)
+            tensor = allocate(700, "torch")
+            refused(2, "torch")
+            refused(1, other)
+            assert lease.enforced == (other, "torch")
+            del tensor
+            more = allocate(299, other)  # This empties PyTorch's cache.
+            allocate(400, "torch")
+            del theirs, more
+            refused(1000, "torch")
+        with gpu_lease(1000):
+            allocate(1000, "torch")
+
+    assert host.peak_mb() == 600 + 1000
+
+
+def test_torch_takes_no_room_until_the_user_starts_cuda(on_gpu):
+    @on_gpu
+    def _():
+        with gpu_lease(1000):
+            import torch
+
+            allocate(1000, "cupy")
+            assert torch.ones(2).sum() == 2 and not torch.cuda.is_initialized()
+        torch.cuda.init()
+        with gpu_lease(1000):
+            allocate(1000, "torch")
+
+
+def test_a_torch_that_started_earlier_is_capped_and_the_users_fraction_stands(on_gpu):
+    @on_gpu
+    def _():
+        import torch
+
+        torch.cuda.set_per_process_memory_fraction(0.1)
+        with gpu_lease(2000):
+            allocate(1400, "torch")
+            refused(1600, "torch")
+        with gpu_lease(200):
+            refused(202, "torch")
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.1)
+
+
+def test_a_torch_that_has_left_the_cap_is_not_listed_as_enforced(on_gpu):
+    @on_gpu
+    def _():
+        import torch
+        from rmm.allocators.torch import rmm_torch_allocator
+
+        with gpu_lease(1000) as lease:
+            torch.cuda.memory.change_current_allocator(rmm_torch_allocator)
+            with pytest.warns(RuntimeWarning, match="cannot cap torch.*change_current_allocator"):
+                torch.cuda.init()
+            assert lease.enforced == ("rmm",)
+
+
+def test_a_recall_empties_its_cache_and_what_it_keeps_is_charged(sessions, signals):
+    spark = sessions.start_with(10000, 2)
+
+    def keep(_):
+        with gpu_lease(8000, name="keeper"):
+            kept = allocate(1000, "torch")
+            allocate(7000, "torch")
+        signals.set("left")
+        signals.wait("done")
+        return kept.numel()
+
+    keeper = in_background(run_tasks, spark, 1, keep)
+    signals.wait("left")
+    assert sessions.host.used_mb() == 600 + 8000
+    run_tasks(spark, 1, lambda _: hold(7800, 0, timeout=30))
+    charges = {holder.name: holder.charge_mb for holder in gpu_status(spark).holders}
+    signals.set("done")
+    keeper.result(30)
+    assert (charges["keeper"], sessions.host.failed_allocations()) == (600 + 1000, 0)
+
+
+def test_the_example(sessions):
+    sessions.start()
+    assert run_example("torch_udf.py")["rows"] == [(n, "torch") for n in range(4)]

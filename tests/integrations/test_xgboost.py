@@ -1,0 +1,60 @@
+"""The real xgboost.spark on real Spark.
+
+XGBoost links CUDA statically, finds no GPU and computes on the CPU, whatever device it is given.
+"""
+
+import pytest
+from pyspark.ml.functions import array_to_vector
+from xgboost.spark import SparkXGBRegressor, SparkXGBRegressorModel
+
+from gpu_arbiter import xgboost
+from integrations.lab import ROWS, run_example
+
+
+def points(lab, partitions=1):
+    return lab.points(partitions).withColumn("features", array_to_vector("features"))
+
+
+def regressor(**options):
+    """These settings keep the data out of cuDF, which needs kernels."""
+    return SparkXGBRegressor(
+        n_estimators=8, tree_method="approx", enable_sparse_data_optim=True, missing=0.0, **options
+    )
+
+
+def right(model, frame):
+    return sum(round(row.prediction) == row.label for row in model.transform(frame).collect())
+
+
+@pytest.fixture
+def no_cudf(lab):
+    marker = lab.log.with_suffix(".no-cudf")
+    marker.touch()
+    yield
+    marker.unlink()
+
+
+def test_a_fit_and_a_loaded_models_transform_wait_for_leases(lab, tmp_path):
+    xgboost.enable(transform_mb=700)
+    estimator = regressor(device="cuda", num_workers=2)
+    model = lab.gated("SparkXGBRegressor", lambda: estimator.fit(points(lab, 2)))
+    model.write().overwrite().save(str(tmp_path))
+    loaded = SparkXGBRegressorModel.load(str(tmp_path))
+
+    assert lab.gated("SparkXGBRegressorModel", lambda: right(loaded, points(lab, 2))) == ROWS
+    assert lab.leases("train") == {("SparkXGBRegressor", 10000 // 2 - 600)}
+    assert lab.leases("predict") == {("SparkXGBRegressorModel", 700)}
+    # Left alone, the library sends the second partition to the second card.
+    assert all(c["device"] == f"cuda:{c['lease_device']}" for c in lab.calls())
+
+
+def test_work_on_the_cpu_takes_no_lease(lab):
+    xgboost.enable()
+    assert right(regressor(device="cpu").fit(points(lab)), points(lab)) == ROWS
+    assert lab.leases() == {(None, None)}
+
+
+def test_the_example_whose_transform_falls_back_to_the_cpu_without_cudf(lab, no_cudf):
+    assert run_example("xgboost_regressor.py")["error"] < 0.1
+    assert lab.leases("train") == {("SparkXGBRegressor", 4000)}
+    assert lab.leases("predict") == {(None, None)}

@@ -10,7 +10,7 @@ from pyspark.sql.types import LongType
 from gpu_arbiter import current_lease, predict_batch_udf
 from integrations.lab import run_example
 from support.sessions import gpu_status, in_background, run_tasks
-from support.work import allocate, hold
+from support.work import allocate, eventually, hold
 
 
 def doubler(signals, name, model_mb, mb, batch_mb=1):
@@ -67,7 +67,7 @@ def test_models_stay_until_their_room_is_needed(sessions, signals):
 def test_a_recall_drops_a_model_whose_worker_has_moved_on(sessions, signals):
     spark = sessions.start_with(10000, 2)
     check(spark, doubler(signals, "a", 5000, mb=6000))
-    (holder,) = gpu_status(spark).holders
+    (holder,) = eventually(lambda: gpu_status(spark).holders)
     assert holder.charge_mb >= 5600
 
     def work_on_the_cpu(_):

@@ -6,7 +6,7 @@ from gpu_arbiter import gpu_lease
 from integrations.lab import run_example
 from integrations.tensors import allocate, needs_torch, refused
 from support.sessions import gpu_status, in_background, run_tasks
-from support.work import hold
+from support.work import eventually, hold
 
 pytestmark = needs_torch
 
@@ -87,10 +87,12 @@ def test_a_recall_empties_its_cache_and_what_it_keeps_is_charged(sessions, signa
     signals.wait("left")
     assert sessions.host.used_mb() == 600 + 8000
     run_tasks(spark, 1, lambda _: hold(7800, 0, timeout=30))
-    charges = {holder.name: holder.charge_mb for holder in gpu_status(spark).holders}
+    eventually(
+        lambda: ("keeper", 1600) in [(h.name, h.charge_mb) for h in gpu_status(spark).holders]
+    )
     signals.set("done")
     keeper.result(30)
-    assert (charges["keeper"], sessions.host.failed_allocations()) == (600 + 1000, 0)
+    assert sessions.host.failed_allocations() == 0
 
 
 def test_the_example(sessions):

@@ -142,7 +142,7 @@ def install():
             "inject_comms_on_handle_coll_only": mock.Mock(),
         },
         "raft_dask.common.nccl": {"nccl": mock.Mock(get_unique_id=lambda: b"id")},
-        "ucp": {},
+        "ucp": {"Endpoint": None},
         "ucxx": {},
     }
     communicator = modules["raft_dask.common"]["UCX"].get()

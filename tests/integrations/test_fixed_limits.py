@@ -144,4 +144,5 @@ def test_the_librarys_error_names_the_lease(on_gpu, library):
 @each_library
 def test_the_example_on_the_cpu(sessions, library):
     sessions.start()
-    assert run_example(f"{library}_udf.py")["rows"] == [(n, library) for n in range(4)]
+    rows = run_example(f"{library}_udf.py")["rows"]
+    assert [(row.value, library in row.capped) for row in rows] == [(n, True) for n in range(4)]

@@ -5,6 +5,7 @@ import uuid
 
 import numpy as np
 import pytest
+from pyspark.sql.functions import pandas_udf
 from pyspark.sql.types import LongType
 
 from gpu_arbiter import current_lease, predict_batch_udf
@@ -26,6 +27,11 @@ def doubler(signals, name, model_mb, mb, batch_mb=1):
         return predict
 
     return predict_batch_udf(load, mb=mb, return_type=LongType(), batch_size=2)
+
+
+def fill_a_lease(ids):
+    hold(1000, 0)
+    return ids
 
 
 def check(spark, udf, tasks=1):
@@ -55,7 +61,7 @@ def test_models_stay_until_their_room_is_needed(sessions, signals):
     # Its lease is below what the worker holds.
     check(spark, doubler(signals, "e", 900, mb=1000))
     # Any other lease has its whole size.
-    run_tasks(spark, 1, lambda _: hold(1000, 0))
+    spark.range(0, 1, 1, 1).select(pandas_udf(fill_a_lease, "long")("id")).collect()
     check(spark, a)
     assert signals.count("load-a") == 2
 
@@ -70,11 +76,13 @@ def test_a_recall_drops_a_model_whose_worker_has_moved_on(sessions, signals):
     (holder,) = eventually(lambda: gpu_status(spark).holders)
     assert holder.charge_mb >= 5600
 
-    def work_on_the_cpu(_):
+    @pandas_udf("long")  # Spark 4 gives RDD tasks other workers.
+    def work_on_the_cpu(ids):
         signals.set("busy", os.getpid())
         signals.wait("done")
+        return ids
 
-    busy = in_background(run_tasks, spark, 1, work_on_the_cpu)
+    busy = in_background(spark.range(0, 1, 1, 1).select(work_on_the_cpu("id")).collect)
     assert signals.wait("busy") == holder.pid
     run_tasks(spark, 1, lambda _: hold(8000, 0, timeout=30))
     signals.set("done")

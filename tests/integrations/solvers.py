@@ -4,6 +4,7 @@ They compute on the host, and take their device memory from the real RMM.
 """
 
 import sys
+from collections import namedtuple
 from types import ModuleType
 from unittest import mock
 
@@ -17,6 +18,7 @@ from integrations import calls
 MIB = 1 << 20
 MODEL_MB = 100
 
+_CumlArray = namedtuple("_CumlArray", "array n_rows n_cols dtype")
 _PLAIN_RESOURCE = rmm.mr.get_per_device_resource(0)
 
 
@@ -39,11 +41,12 @@ def _distances(rows, others):
 
 
 class KMeans(Solver):
-    n_iter_, inertia_ = 1, 0.0
+    n_iter_, inertia_, dtype = 1, 0.0, np.dtype("float32")
 
     def fit(self, data, sample_weight):
         rows = self._work("fit", data)
         groups = np.array_split(rows[rows[:, 0].argsort()], self.arguments["n_clusters"])
+        self.n_cols = rows.shape[1]
         self.cluster_centers_ = _on_device(np.array([group.mean(0) for group in groups]))
 
     def predict(self, data, **_):
@@ -55,6 +58,13 @@ class KMeans(Solver):
 class LogisticRegression(Solver):
     """It learns nothing."""
 
+    def create_qnparams(self):
+        return None
+
+    @property
+    def solver_model(self):
+        return self
+
     def fit(self, parts, rows, columns, *_):
         ((data, _),) = parts
         reserved_mb = data.data.mem.size // MIB if isinstance(data, cupy.ndarray) else None
@@ -62,8 +72,7 @@ class LogisticRegression(Solver):
         self.n_cols, self.dtype = columns, np.dtype("float32")
         self.coef_, self.intercept_ = np.zeros((1, columns)), np.zeros(1)
         self.classes_, self.n_iter_ = np.array([0.0, 1.0]), [1]
-        self._num_classes, self.objective = 2, 0.0
-        self.solver_model = self
+        self._num_classes, self.objective, self.num_iters = 2, 0.0, 1
 
     def predict_proba(self, data):
         return np.full((len(self._work("predict_proba", data)), 2), 0.5)
@@ -122,16 +131,18 @@ def _log_loss(labels, probabilities, normalize):
 
 
 def install():
+    as_is = {"input_to_cuml_array": lambda array, **_: _CumlArray(array, 0, 0, 0)}
     modules = {
         "cuml.cluster.dbscan_mg": {"DBSCANMG": DBSCAN},
         "cuml.cluster.kmeans": {"KMeans": KMeans},
         "cuml.cluster.kmeans_mg": {"KMeansMG": KMeans},
         "cuml.common": {"logger": mock.Mock(), "SparseCumlArray": None},
-        "cuml.common.input_utils": {"input_to_cuml_array": lambda x, order: (x, 0, 0, 0)},
+        "cuml.common.input_utils": as_is,
         "cuml.common.sparse_utils": {"is_sparse": lambda _: False},
         "cuml.linear_model.logistic_regression_mg": {"LogisticRegressionMG": LogisticRegression},
         "cuml.manifold": {"UMAP": UMAP},
         "cuml.manifold.umap": {"find_ab_params": lambda *_: (1.0, 1.0)},
+        "cuml.internals.input_utils": as_is,
         "cuml.metrics": {"log_loss": _log_loss},
         "cuml.neighbors.nearest_neighbors_mg": {"NearestNeighborsMG": NearestNeighbors},
         "cuml": {},
@@ -153,5 +164,6 @@ def install():
         vars(sys.modules[name]).update(members)
 
     rmm.mr.ManagedMemoryResource = _ManagedResource
-    # Under UVM the library joins its batches on the device, which takes a kernel too.
+    # The library itself joins arrays on the device, which takes a kernel too.
     cupy.concatenate = lambda arrays, out: out.set(np.concatenate([a.get() for a in arrays]))
+    cupy.vstack = lambda arrays: cupy.asarray(np.vstack([a.get() for a in arrays]))

@@ -65,8 +65,7 @@ class Grant:
         self._resolved: dict[tuple[Size, int], int] = {}
         self._peaks: dict[str, tuple[int, int, int]] = {}
         self._reused = "SPARK_REUSE_WORKER" in os.environ
-        # Reentrant, since garbage collection can close a generator's lease at any point.
-        self._lock = threading.RLock()
+        self._lock = cap.lock
         # Held for a whole wait: a process has one request at a time.
         self._turn = threading.Lock()
 
@@ -127,7 +126,6 @@ class Grant:
 
     def forget(self) -> None:
         """For a forked child: the socket and the grant are its parent's."""
-        self._lock = threading.RLock()
         if self._connection is not None:
             self._connection.close()
         self._connection = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpu_arbiter import _models, _task
 from gpu_arbiter._errors import LeaseTooLargeError, NoGpuError
 from gpu_arbiter._grant import Grant, Size
-from gpu_arbiter.allocators import Cap, cap_for
+from gpu_arbiter.allocators import Block, Cap, cap_for
 
 MIB = 1 << 20
 
@@ -35,11 +35,11 @@ class Lease:
         name: Its name in errors and in ``status``.
     """
 
-    def __init__(self, name: str, size_bytes: int, gpu: _Gpu) -> None:
+    def __init__(self, name: str, block: Block, gpu: _Gpu) -> None:
         self.name = name
         self._gpu = gpu
         self._thread = threading.get_ident()
-        self._block = gpu.cap.enter(size_bytes)
+        self._block = block
 
     @property
     def mb(self) -> int:
@@ -74,7 +74,10 @@ class _IdleLease(Lease):
     """A lease under ``mode=off``. It looks for the current GPU only if it is asked about it."""
 
     def __init__(self, name: str, size: Size) -> None:
-        super().__init__(name, size if isinstance(size, int) else 0, _Gpu(None, None, Cap(None)))
+        cap = Cap(None)
+        super().__init__(
+            name, cap.enter(size if isinstance(size, int) else 0), _Gpu(None, None, cap)
+        )
 
     @functools.cached_property
     def _found(self) -> _Gpu:
@@ -134,14 +137,17 @@ def open_lease(
         size_bytes = gpu.grant.take_if_granted(ticket.token, size) or 0
         if not size_bytes:
             _models.drop_unless_predicting()
-            if isinstance(size, int):
+            if isinstance(size, int) and gpu.cap.held_bytes():
                 _check_held(gpu.cap, name, size)
             nested = sum(x.mb for x in _of_this_thread() if x._gpu.grant is gpu.grant) * MIB
             size_bytes = gpu.grant.ask(ticket.token, size, name, nested, timeout)
     try:
-        _check_held(gpu.cap, name, size_bytes)
-        opened = Lease(name, size_bytes, gpu)
-    except BaseException:
+        if (block := gpu.cap.reenter(size_bytes)) is None:
+            _check_held(gpu.cap, name, size_bytes)
+            block = gpu.cap.enter(size_bytes)
+        opened = Lease(name, block, gpu)
+    except BaseException as error:
+        _add_likely_causes(error)
         if gpu.grant is not None:
             gpu.grant.give_back(size_bytes)
         raise
@@ -220,6 +226,15 @@ def _name_in_error(lease: Lease, error: BaseException) -> None:
             f"{text}\n  {_INSIDE} '{lease.name}' of {lease.mb} MiB{others}. "
             "Ask for more, or hold less at once.",
         )
+    _add_likely_causes(error)
+
+
+def _add_likely_causes(error: BaseException) -> None:
+    if isinstance(error, Exception):
+        from gpu_arbiter._causes import likely_causes
+
+        if causes := likely_causes(error):
+            set_message(error, f"{error}{causes}")
 
 
 def _gpu_of_task(ticket: _task.Ticket) -> _Gpu:

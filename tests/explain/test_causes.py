@@ -68,7 +68,6 @@ def test_u6_the_driver_warns_of_the_limit_that_workers_really_get(sessions):
     assert "driver may be older than their CUDA libraries" in sessions.log()
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="close_lease must call likely_causes")
 def test_u6_the_leases_error_names_the_likely_causes(sessions):
     def task(_):
         import cupy

@@ -1,5 +1,5 @@
 """Caps the GPU libraries that the user has imported. It never imports one itself."""
 
-from gpu_arbiter.allocators.cap import Cap, cap_for
+from gpu_arbiter.allocators.cap import Block, Cap, cap_for
 
-__all__ = ["Cap", "cap_for"]
+__all__ = ["Block", "Cap", "cap_for"]

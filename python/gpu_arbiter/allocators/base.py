@@ -64,6 +64,10 @@ class Allocator(abc.ABC):
     def set_limit(self, limit_bytes: int | None) -> None:
         """Limits what it holds, which is no more than this. ``None`` lifts the limit."""
 
+    def drop_stale_limit(self) -> bool:
+        """For a library that lifts its limit only once it is met. Returns whether it had one."""
+        return False
+
     @abc.abstractmethod
     def held_bytes(self) -> int:
         """What it has on the device."""

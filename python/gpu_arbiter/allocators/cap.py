@@ -55,8 +55,11 @@ class Cap:
         # The last has the spare room.
         self._allocators: list[Allocator] = []
         self._limits: dict[Allocator, int] = {}
+        self._last_limits: dict[Allocator, int] = {}
         self._untried = set(LIBRARIES if device is not None else ())
-        self._lock: Any = threading.RLock()
+        # Reentrant, and shared with the grant: garbage collection can close a generator's lease at
+        # any point, so two locks would be taken in either order.
+        self.lock: Any = threading.RLock()
         self._moves = 0
         self._seen = threading.local()
 
@@ -65,10 +68,10 @@ class Cap:
         from gpu_arbiter.allocators.observing import DeviceKeepingLock
 
         self.observing = True
-        self._lock = DeviceKeepingLock()
+        self.lock = DeviceKeepingLock()
 
     def enter(self, size_bytes: int) -> Block:
-        with self._lock:
+        with self.lock:
             if self._blocks or self.observing:
                 self._note_peak()
             block = Block(size_bytes)
@@ -77,8 +80,29 @@ class Cap:
             self.limit_bytes += size_bytes
             return block
 
+    def reenter(self, size_bytes: int) -> Block | None:
+        """The quick way into a lone block like the last: its limits stand if all still fits."""
+        with self.lock:
+            limits = self._last_limits
+            if self._blocks or sum(limits.values()) != size_bytes or not limits:
+                return None
+            if len(limits) != len(self._allocators) or not sys.modules.keys().isdisjoint(
+                self._untried
+            ):
+                return None
+            for allocator, limit_bytes in limits.items():
+                allocator.enter(len(limits) > 1)
+                if allocator.appetite is not Appetite.ASKS or allocator.held_bytes() > limit_bytes:
+                    return None
+            for allocator, limit_bytes in limits.items():
+                allocator.set_limit(limit_bytes)
+            self._limits = limits
+            self._blocks.append(block := Block(size_bytes))
+            self.limit_bytes = size_bytes
+            return block
+
     def leave(self, block: Block) -> None:
-        with self._lock:
+        with self.lock:
             self._note_peak()
             self._blocks.remove(block)
             self.limit_bytes -= block.size_bytes
@@ -86,7 +110,7 @@ class Cap:
 
     def shrink_to(self, limit_bytes: int) -> int:
         """Prepares a block, frees what it must to get under the limit, and returns what is held."""
-        with self._lock:
+        with self.lock:
             if not sys.modules.keys().isdisjoint(self._untried):
                 for module in filter(None, map(imported, sorted(self._untried))):
                     self._attach(module)
@@ -96,36 +120,38 @@ class Cap:
             if self._allocators and self._allocators[-1].appetite is Appetite.CANNOT_ASK:
                 for allocator in self._allocators[:-1]:
                     allocator.flush()
-            if (held := self._held_bytes()) <= limit_bytes or (
-                held := self._flush()
-            ) <= limit_bytes:
+            if (held := self.held_bytes()) <= limit_bytes or (held := self._flush()) <= limit_bytes:
                 return held
         gc.collect()
-        with self._lock:
+        with self.lock:
             return self._flush()
 
     def trim(self) -> None:
         """Gives back caches that the open leases do not cover."""
-        with self._lock:
-            if self._held_bytes() > self.limit_bytes:
+        with self.lock:
+            if self.held_bytes() > self.limit_bytes:
                 self._flush()
             if self._blocks and sum(self._limits.values()) > self.limit_bytes:
                 self._share(self.limit_bytes)
 
+    def held_bytes(self) -> int:
+        with self.lock:
+            return sum([allocator.held_bytes() for allocator in self._allocators])
+
     def usage(self) -> tuple[int, int]:
         """The bytes held, and those of them that are not cache."""
-        with self._lock:
-            return self._held_bytes(), sum(a.live_bytes() for a in self._allocators)
+        with self.lock:
+            return self.held_bytes(), sum(a.live_bytes() for a in self._allocators)
 
     def enforced(self) -> tuple[str, ...]:
-        with self._lock:
+        with self.lock:
             direct = {a.name for a in self._allocators if a.enforced() and not self.observing}
             return tuple(
                 sorted(direct | {a.name for a in self._allocators if a.routes_to() in direct})
             )
 
     def peak_bytes(self, block: Block) -> int:
-        with self._lock:
+        with self.lock:
             if block in self._blocks:
                 self._note_peak()
             return block.peak_bytes
@@ -134,7 +160,7 @@ class Cap:
         return next(filter(None, (a.out_of_memory_text(error) for a in self._allocators)), None)
 
     def on_import(self, module: ModuleType) -> None:
-        with self._lock:
+        with self.lock:
             if self._blocks and module.__name__ in self._untried:
                 self._attach(module)
                 self._enter_all()
@@ -142,8 +168,9 @@ class Cap:
 
     def forget(self) -> None:
         """For a forked child, whose own leases start from nothing."""
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._blocks = []
+        self._limits = {}
         self.limit_bytes = 0
 
     def _attach(self, module: ModuleType) -> None:
@@ -165,20 +192,17 @@ class Cap:
         for allocator in self._allocators:
             allocator.enter(shared=len(self._allocators) > 1)
 
-    def _held_bytes(self) -> int:
-        return sum(allocator.held_bytes() for allocator in self._allocators)
-
     def _flush(self) -> int:
         self._note_peak()
         for allocator in self._allocators:
             allocator.flush()
-        return self._held_bytes()
+        return self.held_bytes()
 
     def _note_peak(self) -> None:
         # The libraries' peaks need not coincide, and one may date from before the block.
-        peak = sum(allocator.take_peak_bytes() for allocator in self._allocators)
-        if not self.observing:
-            peak = min(peak, max(self.limit_bytes, self._held_bytes()))
+        peak = sum([allocator.take_peak_bytes() for allocator in self._allocators])
+        if peak > self.limit_bytes and not self.observing:
+            peak = min(peak, max(self.limit_bytes, self.held_bytes()))
         for block in self._blocks:
             block.peak_bytes = max(block.peak_bytes, peak)
 
@@ -204,18 +228,20 @@ class Cap:
             limits[last] += spare
             for allocator, allocator_bytes in limits.items():
                 allocator.set_limit(allocator_bytes)
-            self._limits = limits
+            self._limits = self._last_limits = limits
 
     def _make_room(self, needy: Allocator, size_bytes: int) -> bool:
-        if not self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
+        if not self.lock.acquire(timeout=_LOCK_TIMEOUT_S):
             return False
         try:
             before = self._limits.get(needy)
             # CuPy and RMM round an allocation up, by less than this.
             wanted_bytes = size_bytes and size_bytes + 512
             self._favour(needy)
-            if before is not None:  # Otherwise no limit is in force.
-                if self._held_bytes() + wanted_bytes > self.limit_bytes:
+            if before is None:  # No limit is in force.
+                self._moves += needy.drop_stale_limit()
+            else:
+                if self.held_bytes() + wanted_bytes > self.limit_bytes:
                     self._flush()
                 self._share(self.limit_bytes, needy, wanted_bytes)
                 self._moves += self._limits[needy] > before
@@ -224,7 +250,7 @@ class Cap:
             self._seen.moves = self._moves
             return retry
         finally:
-            self._lock.release()
+            self.lock.release()
 
 
 _caps: dict[int | None, Cap] = {}

@@ -57,9 +57,15 @@ class _Limiter:
         peak = self._base_bytes + int(self._statistics.pop_counters().peak_bytes)
         self._statistics.push_counters()
         self._base_bytes = self.used_bytes()
-        return max(peak, self.held_bytes())
+        return max(peak, self.held_bytes() if self._pools else self._base_bytes)
+
+    @property
+    def limited(self) -> bool:
+        return bool(self._ballast_bytes)
 
     def set_limit(self, limit_bytes: int | None) -> None:
+        if limit_bytes is not None and self._ballast_bytes == 2 * _HUGE_BYTES - limit_bytes:
+            return
         if self._ballast_bytes:
             self._limiter.deallocate(_ALIGNMENT_BYTES, self._ballast_bytes)
             self._ballast_bytes = 0
@@ -96,22 +102,30 @@ class RmmAllocator(Allocator):
             self._limiters = [x for x in self._limiters if x is not limiter] + [limiter]
 
     def enforced(self) -> bool:
-        current = self._mr.get_per_device_resource(self._device)
-        return bool(self._limiters) and self._limiters[-1].resource in _chain(current)
+        if not self._limiters:
+            return False
+        ours, current = self._limiters[-1].resource, self._mr.get_per_device_resource(self._device)
+        return ours is current or ours in _chain(current)
 
     def set_limit(self, limit_bytes: int | None) -> None:
-        *earlier, current = self._limiters
-        for limiter in earlier:
-            limiter.set_limit(None if limit_bytes is None else 0)
-            if limit_bytes is not None:
-                limit_bytes -= limiter.held_bytes()
-        current.set_limit(limit_bytes)
+        """Moving ballast is slow, and the next block is likely to want it back, so it stays."""
+        if limit_bytes is not None:
+            for earlier in self._limiters[:-1]:
+                earlier.set_limit(0)
+                limit_bytes -= earlier.held_bytes()
+            self._limiters[-1].set_limit(limit_bytes)
+
+    def drop_stale_limit(self) -> bool:
+        stale = [limiter for limiter in self._limiters if limiter.limited]
+        for limiter in stale:
+            limiter.set_limit(None)
+        return bool(stale)
 
     def held_bytes(self) -> int:
-        return sum(limiter.held_bytes() for limiter in self._limiters)
+        return sum(map(_Limiter.held_bytes, self._limiters))
 
     def take_peak_bytes(self) -> int:
-        return sum(limiter.take_peak_bytes() for limiter in self._limiters)
+        return sum(map(_Limiter.take_peak_bytes, self._limiters))
 
     def out_of_memory_text(self, error: BaseException) -> str | None:
         text = str(error)

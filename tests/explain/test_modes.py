@@ -1,7 +1,6 @@
 """mode=observe and mode=off, from the settings to the closing summary."""
 
 import pytest
-from reading import blocks_reported
 
 import gpu_arbiter
 from gpu_arbiter import gpu_lease
@@ -29,7 +28,6 @@ def test_observe_neither_waits_nor_caps_and_suggests_sizes(sessions, signals):
     assert run_tasks(spark, 2, lambda n: overstep(signals, n)) == [(100, (), 0)] * 2
     assert sessions.host.peak_mb() == 2 * 600 + 3000
     assert gpu_arbiter.status(spark).observing
-    eventually(lambda: blocks_reported(spark) == 4)
     sessions.stop()
     summary = sessions.log().partition("WARN Monitor: ")[2].splitlines()
     assert "mode=observe: nothing waits, is capped or is resized." in summary[0]

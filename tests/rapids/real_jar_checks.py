@@ -163,8 +163,7 @@ class Case(NamedTuple):
     stranger_mb: int = 0
 
     def split(self):
-        # The JVM's packing pool is beyond its charge, so the plugin takes it from Python's part.
-        return {"pool_mb": self.pool_mb, "lease_mb": self.lease_mb - PACKING_MB}
+        return {"pool_mb": self.pool_mb, "lease_mb": self.lease_mb}
 
 
 CASES = {

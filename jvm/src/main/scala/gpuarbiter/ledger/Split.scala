@@ -40,6 +40,12 @@ final case class Split(
   /** A pool is taken at start, but room that is only kept for the JVM may stay empty. */
   def jvmLeastBytes: Long = if (pooled) jvmBytes else jvmContextBytes
 
+  /**
+   * What the JVM may use before Python's part shrinks. RAPIDS needs a little outside its pool, and
+   * if that came out of Python's part, a request for the largest lease would wait for ever.
+   */
+  def jvmMostBytes: Long = if (jvm == JvmUse.Absent) jvmBytes else jvmBytes + headroomBytes / 2
+
   def pooled: Boolean = jvm != JvmUse.Absent && jvm != JvmUse.Uncapped
 
   /** What the JVM's pool and Python divide between them. Negative if there is no room. */

@@ -10,7 +10,7 @@ import org.apache.spark.api.plugin.{ExecutorPlugin, PluginContext}
 
 import gpuarbiter.device.Steering
 import gpuarbiter.ledger.{JvmUse, Snapshot}
-import gpuarbiter.ledger.Sizes.{MiB, mib}
+import gpuarbiter.ledger.Sizes.mib
 import gpuarbiter.rapids.Rapids
 import gpuarbiter.wire.Protocol
 
@@ -123,11 +123,7 @@ private object ExecutorSide {
     private def announce(share: Share): Unit = {
       import share.split
       driver.info(s"GPU memory on ${place(share)}: ${split.describe}")
-      if (split.largestLeaseBytes < MiB && enforcing) {
-        driver.warn(
-          s"No lease fits on ${place(share)}: ${split.describe}. For leases of 128 MiB, " +
-            s"${split.remedy(split.contextBytes + 128 * MiB)}.")
-      }
+      new Checks(conf.getAll.toMap).noLeaseFits(split, place(share)).foreach(driver.warn)
     }
 
     /** Starts at the first task, when RAPIDS has started too and its pool can be read back. */

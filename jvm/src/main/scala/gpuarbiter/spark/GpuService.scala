@@ -7,15 +7,19 @@ import org.apache.spark.{SparkEnv, TaskContext}
 
 import gpuarbiter.device.Cuda
 import gpuarbiter.ledger._
-import gpuarbiter.wire.{Arbiter, Connection, Protocol, Server}
+import gpuarbiter.wire.{Arbiter, Protocol, Server}
 
-/** Serves leases on one GPU of an executor, with the background work that they need. */
+/**
+ * Serves leases on one GPU of an executor, with the background work that they need.
+ *
+ * @param waitingBeside the tasks that wait on the executor's other GPUs, if it has any
+ */
 private[spark] final class GpuService(
     share: Share,
     place: String,
     settings: Settings,
     reservations: Reservations,
-    siblings: Option[GpuService.Siblings],
+    waitingBeside: Option[() => Set[Long]],
     driver: DriverLink)
     extends Arbiter.Reclaimer {
   import GpuService._
@@ -24,8 +28,7 @@ private[spark] final class GpuService(
   private val observing = settings.mode == Mode.Observe
   private val arbiter =
     new Arbiter(new Ledger(split, place, settings.stallTimeoutMs, observing), this)
-  private val server = new Server(
-    siblings.fold[Server.Handler](arbiter)(s => new OwnToken(arbiter, s.index)))
+  private val server = new Server(arbiter)
 
   // One thread each, so that a slow driver or NVML delays nothing else.
   private val sampling = background("sampler")
@@ -48,26 +51,19 @@ private[spark] final class GpuService(
       repeat(sampling, SampleMs)(optional(sampler.sample()))
     }
     repeat(reporting, ReportMs)(reports(report()))
-    if (siblings.isDefined) repeat(reclaiming, Timing.RecallMs)(submitBlocked())
+    if (waitingBeside.isDefined) repeat(reclaiming, Timing.RecallMs)(submitBlocked())
   }
 
-  /** Registers the task on its own thread, and returns its token. */
-  def register(context: TaskContext, info: TaskInfo): String = {
+  /** Registers the task, on its own thread. */
+  def register(context: TaskContext, info: TaskInfo, token: String): Unit = {
     val thread = Thread.currentThread().getId
     val cpuMs = () => ManagementFactory.getThreadMXBean.getThreadCpuTime(thread) / 1000000
-    val token = arbiter.startTask(info, () => context.isInterrupted(), cpuMs)
+    arbiter.startTask(info, () => context.isInterrupted(), cpuMs, token)
     context.addTaskCompletionListener[Unit](_ => arbiter.endTask(token))
-    token
   }
 
-  /** The ticket of a task that has these tokens, one for each of the executor's GPUs. */
-  def ticket(tokens: Seq[String]): String = Protocol.ticket(
-    server.port,
-    Protocol.joinTokens(tokens),
-    gpu.uuid,
-    gpu.ordinal,
-    sys.env.get(Cuda.Visible),
-    observing)
+  def ticket(token: String): String =
+    Protocol.ticket(server.port, token, gpu.uuid, gpu.ordinal, sys.env.get(Cuda.Visible), observing)
 
   def waitingTasks: Seq[Long] =
     snapshot.waiters.filter(_.waitedMs >= Timing.QuietMs).map(_.task.id)
@@ -81,15 +77,16 @@ private[spark] final class GpuService(
     reclaiming.execute(() => driver.send(Messages.Preempt(taskId, reason)))
 
   def close(): Unit = {
-    server.close()
     // The last peaks, for the driver's closing summary.
+    arbiter.finishSurveys(ReportMs)
+    server.close()
     reporting.execute(() => reports(report()))
     Seq(sampling, reporting, reclaiming).foreach(_.shutdown())
     reporting.awaitTermination(ReportMs, TimeUnit.MILLISECONDS)
   }
 
   private def submitBlocked(): Unit = synchronized {
-    val waiting = siblings.fold(Set.empty[Long])(_.waitingTasks())
+    val waiting = waitingBeside.fold(Set.empty[Long])(_())
     arbiter.submit(Event.BlockedElsewhere(blockedByVerdict ++ waiting))
   }
 
@@ -116,17 +113,6 @@ private[spark] final class GpuService(
 }
 
 private[spark] object GpuService {
-
-  /** This GPU's place among the executor's, and the tasks that wait on the others. */
-  final case class Siblings(index: Int, waitingTasks: () => Set[Long])
-
-  /** A worker shows its task's whole ticket to each GPU, whose arbiter knows only its own part. */
-  private final class OwnToken(arbiter: Arbiter, index: Int) extends Server.Handler {
-    def receive(connection: Connection, frame: Array[Byte]): Unit =
-      arbiter.receive(connection, Protocol.withOwnToken(frame, index))
-
-    def tick(): Unit = arbiter.tick()
-  }
 
   private val SampleMs = 500L
   private val ReportMs = 500L

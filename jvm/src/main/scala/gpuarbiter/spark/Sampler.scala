@@ -37,11 +37,10 @@ private[spark] final class Sampler(
     }
   }
 
-  private def known(snapshot: Snapshot): Seq[Strangers.Known] =
-    Strangers.Known(
-      Pids.own,
-      snapshot.split.jvmLeastBytes,
-      snapshot.split.jvmBytes) +: snapshot.workers.map { w =>
+  private def known(snapshot: Snapshot): Seq[Strangers.Known] = {
+    val jvm = Strangers.Known(Pids.own, snapshot.split.jvmLeastBytes, snapshot.split.jvmMostBytes)
+    jvm +: snapshot.workers.map { w =>
       Strangers.Known(w.pid, if (w.grantBytes == 0) w.chargeBytes else 0, w.chargeBytes)
     }
+  }
 }

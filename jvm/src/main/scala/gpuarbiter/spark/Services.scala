@@ -3,6 +3,7 @@ package gpuarbiter.spark
 import org.apache.spark.TaskContext
 
 import gpuarbiter.ledger.{Snapshot, TaskInfo}
+import gpuarbiter.wire.Arbiter
 
 /**
  * The services of all of an executor's GPUs.
@@ -18,16 +19,18 @@ private[spark] final class Services(
     driver: DriverLink) {
 
   private val all: Seq[GpuService] = shares.zipWithIndex.map { case (share, index) =>
-    val siblings =
-      if (shares.size == 1) None else Some(GpuService.Siblings(index, () => waitingBeside(index)))
-    new GpuService(share, place(share), settings, reservations, siblings, driver)
+    val beside = if (shares.size == 1) None else Some(() => waitingBeside(index))
+    new GpuService(share, place(share), settings, reservations, beside, driver)
   }.toList
 
   all.foreach(_.start())
 
   /** Registers the task on its own thread, and returns its ticket for the GPU at `index`. */
-  def admit(context: TaskContext, info: TaskInfo, index: Int): String =
-    all(index).ticket(all.map(_.register(context, info)))
+  def admit(context: TaskContext, info: TaskInfo, index: Int): String = {
+    val token = Arbiter.newToken()
+    all.foreach(_.register(context, info, token))
+    all(index).ticket(token)
+  }
 
   def snapshots: Seq[Snapshot] = all.map(_.snapshot)
 

@@ -14,30 +14,41 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
   import Arbiter._
 
   private val originNanos = System.nanoTime()
-  private val random = new SecureRandom
   private val tasks = mutable.HashMap.empty[String, RunningTask]
   private val workers = mutable.HashMap.empty[Int, WorkerProcess]
   private var ticks = 0L
 
   def nowMs: Long = (System.nanoTime() - originNanos) / 1000000
 
-  /** Returns the token with which the task's workers may ask until `endTask`. */
-  def startTask(info: TaskInfo, killed: () => Boolean, cpuMs: () => Long): String = {
-    val secret = new Array[Byte](18)
-    random.nextBytes(secret)
-    val token = Base64.getUrlEncoder.encodeToString(secret)
+  /** Lets the task's workers ask, with the token that it returns, until `endTask`. */
+  def startTask(
+      info: TaskInfo,
+      killed: () => Boolean,
+      cpuMs: () => Long,
+      token: String = newToken()): String =
     synchronized {
       tasks(token) = new RunningTask(info.id, killed, new CpuMeter(cpuMs))
       submit(TaskStarted(info))
+      token
     }
-    token
-  }
 
   def endTask(token: String): Unit = synchronized {
     tasks.remove(token).foreach(task => submit(TaskEnded(task.id)))
   }
 
   def read[T](reader: Ledger => T): T = synchronized(reader(ledger))
+
+  /** Fetches the peaks of the tasks that have ended, waiting at most so long for their workers. */
+  def finishSurveys(timeoutMs: Long): Unit = synchronized {
+    val deadlineMs = nowMs + timeoutMs
+    def pending = workers.values.exists { w =>
+      w.connection.isOpen && (w.surveyUnanswered || w.token.exists(!tasks.contains(_)))
+    }
+    while (pending && nowMs < deadlineMs) {
+      workers.values.foreach(survey)
+      wait(10)
+    }
+  }
 
   def submit(event: Event): Unit = synchronized {
     ledger.handle(event, nowMs).foreach {
@@ -121,6 +132,14 @@ object Arbiter {
   private val TicksPerPoll = 4
   private val TicksPerSurvey = 40
   private val UnknownToken = "the token is wrong, or its task has ended"
+
+  private val random = new SecureRandom
+
+  def newToken(): String = {
+    val secret = new Array[Byte](18)
+    random.nextBytes(secret)
+    Base64.getUrlEncoder.encodeToString(secret)
+  }
 
   /** The steps of reclaim that need Spark. They are called under a lock, so must not block. */
   trait Reclaimer {

@@ -110,19 +110,6 @@ object Protocol {
       .put("visibleDevices", visibleDevices.orNull)
       .toString
 
-  /** A task of an executor with several GPUs has a token for each. Its ticket holds them all. */
-  def joinTokens(tokens: Seq[String]): String = tokens.mkString(".")
-
-  /** The frame with only the token for the GPU at `index`. A bad frame is left for `decode`. */
-  def withOwnToken(frame: Array[Byte], index: Int): Array[Byte] =
-    try
-      mapper.readTree(frame) match {
-        case json: ObjectNode if json.path("token").isTextual =>
-          encode(json.put("token", json.get("token").asText.split('.').lift(index).getOrElse("")))
-        case _ => frame
-      }
-    catch { case _: IOException => frame }
-
   def noGpuTicket(message: String): String = versioned.put("noGpu", message).toString
 
   /** Makes every lease a no-op. */

@@ -7,12 +7,17 @@ import java.util.concurrent.atomic.{AtomicInteger, AtomicLong}
 
 import scala.util.Random
 
+import org.scalatest.DoNotDiscover
 import org.scalatest.time.{Minutes, Span}
 
 import gpuarbiter.TimedSuite
 import gpuarbiter.device.TempFolder
 
-/** Real processes race for three cards. The test keeps books of its own, from what they say. */
+/**
+ * Real processes race for three cards. The test keeps books of its own, from what they say. It is
+ * too slow for `make test`, so `make test-crowd` runs it.
+ */
+@DoNotDiscover
 class CrowdedHostSuite extends TimedSuite {
   override def timeLimit: Span = Span(10, Minutes)
 

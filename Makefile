@@ -12,12 +12,21 @@ JAR = python/gpu_arbiter/jars/spark-gpu-arbiter_$(1).jar
 RUN := PYTHONPATH=$(CURDIR)/build/pyspark/$(SPARK) $(BIN)/python
 SOURCES := jvm/pom.xml $(shell find jvm/src/main -type f) $(shell find python -name '*.py')
 
+# Libraries that are large, or that clash with build/venv, each get a folder under build/libs.
+LIBS_rapids-ml-24 := --no-deps spark-rapids-ml==24.12.0
+LIBS_torch := torch==2.14.1
+LIBS_jax := jax==0.10.2 jax-cuda13-plugin==0.10.2
+LIBS_tensorflow := tensorflow==2.22.0
+PYTEST_WITH = PYTHONPATH=$(CURDIR)/build/pyspark/$(SPARK):$(CURDIR)/build/libs/$(1) \
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
 export SPARK_LOCAL_IP := 127.0.0.1
 # These builds are short, so the JVM's quick compiler serves them best.
 export MAVEN_OPTS ?= -XX:TieredStopAtLevel=1 -XX:+UseSerialGC
 unexport SPARK_HOME
 
 .PHONY: setup jars wheel demo test test-scala test-python test-install test-rapids
+.PHONY: test-crowd test-rapids-ml-24 test-torch test-jax-tensorflow
 .PHONY: soak bench gpu-check gpu-check-bundle test-gpu-check docs lint format clean
 
 setup: build/simgpu.done build/pyspark/$(SPARK).done $(call JAR,$(SCALA))
@@ -38,11 +47,25 @@ test-scala:
 test-python: setup jars
 	$(RUN) -m pytest $(PYTEST_ARGS)
 
+test-crowd:
+	$(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.spark.CrowdedHostSuite
+
 test-install: setup
 	$(RUN) -m pytest tests/install_checks.py
 
 test-rapids: setup jars
 	$(RUN) -m pytest tests/rapids/real_jar_checks.py
+
+test-rapids-ml-24: setup build/libs/rapids-ml-24.done
+	$(call PYTEST_WITH,rapids-ml-24) tests/integrations/test_rapids_ml.py \
+		tests/integrations/test_enable.py
+
+test-torch: setup build/libs/torch.done
+	$(call PYTEST_WITH,torch) -k torch tests/client tests/integrations/test_torch.py
+
+test-jax-tensorflow: setup build/libs/jax.done build/libs/tensorflow.done
+	$(call PYTEST_WITH,jax) -k jax tests/integrations/test_fixed_limits.py
+	$(call PYTEST_WITH,tensorflow) -k tensorflow tests/integrations/test_fixed_limits.py
 
 soak: setup
 	GPU_ARBITER_SEEDS=20000 $(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.ledger.sim.SimulationSuite
@@ -104,3 +127,7 @@ build/simgpu.done: build/venv.done $(shell find tests/simgpu -type f -not -name 
 build/gpu-check/run: build/pyspark/$(SPARK).done $(call JAR,$(SCALA)) $(wildcard benchmarks/gpu_check/*)
 	$(call MVN,$(SCALA)) test-compile
 	benchmarks/gpu_check/assemble.sh $(SCALA) build/pyspark/$(SPARK)/pyspark/jars
+
+build/libs/%.done: | build/venv.done
+	$(BIN)/pip install -q --upgrade --target build/libs/$* $(LIBS_$*)
+	touch $@

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import pytest
 from gpu_arbiter import gpu_lease, status
 from simgpu import Card
 from support.sessions import in_background, run_tasks
-from support.work import allocate, eventually, hold, holding
+from support.work import Signals, allocate, eventually, hold, holding
 
 MINUTES = float(os.environ.get("GPU_ARBITER_SOAK_MINUTES", "20"))
 HANG_S = 300
@@ -77,15 +78,17 @@ def chained(spark):
 
 def barrier(spark):
     def rank(numbers):
-        from pyspark import BarrierTaskContext
-
         forget_model()
         with gpu_lease(3000):
-            BarrierTaskContext.get().barrier()
+            # Not barrier(): Spark loses the executor of a task that is killed in there.
+            signals.meet("rank", os.getpid(), 2, timeout_s=HANG_S)
             allocate(3000)
             yield from map(round_trip, numbers)
 
-    return spark.sparkContext.parallelize(range(TASKS), 2).barrier().mapPartitions(rank).collect()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        signals = Signals(folder)
+        numbers = spark.sparkContext.parallelize(range(TASKS), 2)
+        return numbers.barrier().mapPartitions(rank).collect()
 
 
 JOBS = {

@@ -46,15 +46,14 @@ def drop_those_of_other_tasks(*, counted_too: bool = True) -> bool:
 
 def drop_unless_predicting() -> None:
     """Any other lease was sized without the models, and its code cannot be run again."""
-    _, task_id = _running()
-    if all(slot.task_id != task_id for slot in list(_slots.values())):
+    if _slots and all(slot.task_id != _running()[1] for slot in list(_slots.values())):
         drop_those_of_other_tasks()
 
 
 def drop_those_of_other_stages() -> None:
     """For a recall. Between tasks nothing is dropped: the executor retires an idle worker."""
-    stage_id, _ = _running()
-    _drop(lambda slot: stage_id is not None and slot.stage_id != stage_id)
+    if _slots and (stage_id := _running()[0]) is not None:
+        _drop(lambda slot: slot.stage_id != stage_id)
 
 
 def _drop(unwanted: Callable[[Slot], bool]) -> bool:

@@ -21,10 +21,6 @@ from support.sessions import in_background
 SHARE_MB = 10000 // 3 - 600
 BY_PARITY = [(n, n % 2) for n in range(ROWS)]
 
-needs_ledger_fix = pytest.mark.xfail(
-    reason='The ledger\'s "all" leaves no room for the contexts of waiting barrier tasks'
-)
-
 
 def kmeans(**options):
     return KMeans(k=2, num_workers=1, **options).setFeaturesCol("features")
@@ -183,7 +179,6 @@ def test_a_pipelines_fit_of_all_follows_a_transform_in_its_task(labs):
     assert lab.leases("LogisticRegression.fit") == {("LogisticRegression", ALL_MB - 600)}
 
 
-@needs_ledger_fix
 def test_a_parallel_cross_validator(labs):
     lab = labs(4)
     rapids_ml.enable()
@@ -200,7 +195,6 @@ def test_a_parallel_cross_validator(labs):
     assert lab.host.failed_allocations() == 0
 
 
-@needs_ledger_fix
 def test_fits_of_all_on_warm_workers_take_turns(labs):
     """Each waiting worker's context is in the way of the other's "all"."""
     lab = labs(4)

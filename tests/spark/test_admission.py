@@ -253,7 +253,8 @@ def test_barrier_stages_that_block_each_other_across_executors(sessions, signals
                 eventually(lambda: signals.count("holds") == 2)
             with gpu_lease(6000):
                 signals.set(f"holds{stage}")
-                context.barrier()
+                # Not barrier(): Spark loses the executor of a task that is killed in there.
+                signals.meet(f"stage{stage}", number, 2)
             return number
 
         return rank

@@ -75,7 +75,7 @@ class Signals:
         eventually(lambda: self.is_set(name), timeout_s)
         return json.loads((self._folder / name).read_text())
 
-    def meet(self, name, member, members):
+    def meet(self, name, member, members, timeout_s=60):
         """Returns once so many different members have called it."""
         self.set(f"{name}-{member}")
-        eventually(lambda: self.count(f"{name}-") >= members)
+        eventually(lambda: self.count(f"{name}-") >= members, timeout_s)

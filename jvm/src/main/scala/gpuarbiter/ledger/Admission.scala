@@ -8,9 +8,13 @@ private[ledger] final class Admission(view: View) {
 
   private val candidates = books.waiting.toList.filterNot(r => books.doomed(r.task))
 
-  /** The oldest request that another stage has passed for too long. */
+  /**
+   * The oldest request that another stage has passed for too long, or that a task was preempted
+   * for: otherwise that task's next attempt would take the memory back.
+   */
   val starving: Option[Request] = candidates.find { r =>
-    r.passedOver && books.elapsedMs(r.sinceMs) >= StarvationMs && !view.excludedByStrangers(r)
+    val overdue = r.passedOver && books.elapsedMs(r.sinceMs) >= StarvationMs
+    (overdue || r.preemptedFor) && !view.excludedByStrangers(r)
   }
 
   def next: Option[Request] = fitting.find { r =>

@@ -34,6 +34,9 @@ private[ledger] final class Request(
 
   /** A younger request of another stage has been granted. */
   var passedOver = false
+
+  /** It was in a knot for which a task was preempted. */
+  var preemptedFor = false
 }
 
 /** The account of one process, from its first request until it exits. */

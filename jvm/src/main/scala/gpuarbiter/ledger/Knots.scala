@@ -24,8 +24,10 @@ private[ledger] final class Knots(view: View) {
 
   /** Preempt the youngest holder, but first any that strangers keep waiting in any case. */
   private def taskKnot = {
-    val holders = knot(stuck).filter(p => !p.barrier && p.chargeBytes > 0).sortBy(hopeless)
-    val victim = holders.filter(_.info.attempt < MaxAttempts).lastOption.map(Knots.Preempt)
+    val parties = knot(stuck)
+    val holders = parties.filter(p => !p.barrier && p.chargeBytes > 0).sortBy(hopeless)
+    val victim =
+      holders.filter(_.info.attempt < MaxAttempts).lastOption.map(Knots.Preempt(_, parties))
     victim.orElse(holders.filter(_.requests.nonEmpty).lastOption.map(Knots.FailPreempted))
   }
 
@@ -84,6 +86,6 @@ private[ledger] object Knots {
   final case class FailTooLarge(party: Party) extends Remedy
   final case class FailBarrier(party: Party) extends Remedy
   final case class FailPreempted(party: Party) extends Remedy
-  final case class Preempt(party: Party) extends Remedy
+  final case class Preempt(party: Party, knot: List[Party]) extends Remedy
   final case class Waive(request: Request) extends Remedy
 }

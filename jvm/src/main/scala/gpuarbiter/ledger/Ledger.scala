@@ -114,7 +114,8 @@ final class Ledger(split: Split, place: String, stallTimeoutMs: Long, observing:
         fail(party, Refusal.TooLarge)(wording.tooLargeTogether(_, view.leastBytes(party)))
       case Knots.FailBarrier(party) => fail(party, Refusal.Deadlock)(wording.barrierKnot)
       case Knots.FailPreempted(party) => fail(party, Refusal.Deadlock)(wording.preemptedTooOften)
-      case Knots.Preempt(party) =>
+      case Knots.Preempt(party, knot) =>
+        knot.filter(_ != party).flatMap(_.requests).foreach(_.preemptedFor = true)
         party.tasks.foreach(_.preemptedMs = books.nowMs)
         requests.decide(Preempt(party.info.id, wording.preemption))
       case Knots.Waive(request) => requests.grant(view, request)

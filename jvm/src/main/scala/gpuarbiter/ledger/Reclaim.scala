@@ -24,7 +24,10 @@ private[ledger] object Reclaim {
     }
     // Under a steady stream of tasks no worker stays idle for long.
     val urgent = starving.exists(view.excludedByFloors)
-    def ripe(w: Worker) = urgent || books.elapsedMs(w.idleSinceMs) >= GraceMs &&
+    // A task that has yet to ask may be about to take an idle worker, and its model.
+    val starting = books.tasks.values.exists(t => t.askedBytes == 0 && t.stage.largestBytes > 0)
+    val graceMs = if (starting) TaskStartMs else GraceMs
+    def ripe(w: Worker) = urgent || books.elapsedMs(w.idleSinceMs) >= graceMs &&
       (w.confirmed || books.elapsedMs(w.recalledMs) >= RecallMs)
 
     if (idle.exists(w => books.elapsedMs(w.retiredMs) < GraceMs) || !helps) None

@@ -6,6 +6,9 @@ object Timing {
   /** How long a warm worker has to come back for its memory, or to get its next task. */
   val GraceMs = 250L
 
+  /** How long a task that has started has to take an idle worker. */
+  val TaskStartMs = 2000L
+
   /** How often a recall is repeated while anyone waits. */
   val RecallMs = 250L
 

@@ -50,10 +50,19 @@ private[ledger] final class View(val books: Books) {
   private def allBytes(request: Request): Long = {
     def room(partBytes: Long): Long = partBytes / request.task.info.barrierTasks.max(1) -
       request.worker.contextBytes - request.worker.grantBytes
-    val now = room(books.capacityBytes) - siblings(request).map(_.chargeBytes).sum
+    // A sibling's grant may be unused: only its recall tells.
+    val beside = siblings(request).map(w => if (w.confirmed) w.chargeBytes else w.floorBytes)
+    val now = room(books.capacityBytes - queuedBarrierBytes(partyOf(request))) - beside.sum
     val most = if (books.observing) Long.MaxValue else room(books.ceilingBytes)
     wholeMiB(now.max(most.min(View.SmallestShareBytes))).max(MiB)
   }
+
+  /** Waiting barrier tasks can be neither preempted nor retired, so their contexts stay. */
+  private def queuedBarrierBytes(except: Party): Long =
+    queuedBarriers.filter(_ != except).map(_.floorBytes).sum
+
+  private lazy val queuedBarriers =
+    byKey.values.filter(p => p.barrier && p.requests.nonEmpty).toList
 
   /** The worker's context and leases, this one included. */
   def needBytes(request: Request): Long =

@@ -69,6 +69,21 @@ class AdmissionSuite extends TimedSuite {
     assert(barrier.inside(1) == 4400 && barrier.inside(2) == 4400)
   }
 
+  test("all takes back a chained UDF's unused grant") {
+    val s = new Script
+    s.use(1, 6000)
+    s.askFor(2, Size.All, task = 1)
+    assert(s.inside(2) == 10000 - 600 - 600)
+  }
+
+  test("all leaves room for the contexts of other barrier stages that wait") {
+    val s = new Script
+    Seq(1, 2).foreach(task => s.start(task, stage = task, barrierTasks = 1))
+    Seq(1, 2).foreach(s.use(_, 100))
+    Seq(1, 2).foreach(s.askFor(_, Size.All))
+    assert(s.inside(1) == 10000 - 600 - 600 && s.waiting == Set(2))
+  }
+
   test("the banker's rule: a grant that fits waits if the holders could then not finish") {
     val s = new Script
     s.ask(1, 4000)

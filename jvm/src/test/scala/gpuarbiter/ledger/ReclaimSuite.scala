@@ -28,6 +28,18 @@ class ReclaimSuite extends TimedSuite {
     assert(s.retired == List(1, 2) && s.inside(7) == 7000)
   }
 
+  test("retire: only after 2 s while a task that may want the worker is starting") {
+    val s = new Script
+    s.use(1, 4000, keptMb = 3000)
+    s.end(1)
+    s.start(3)
+    s.ask(2, 7000)
+    s.pass(1950)
+    assert(s.retired.isEmpty)
+    s.pass(50)
+    assert(s.retired == List(1))
+  }
+
   test("retire: not when the request waits for a block anyway") {
     val s = new Script
     s.use(1, 500)
@@ -58,6 +70,21 @@ class ReclaimSuite extends TimedSuite {
     assert(s.inside(1) == 4000 && s.preempted == List(2))
     s.exit(2)
     assert(s.inside(1) == 8000)
+  }
+
+  test("preempt: the victim's next attempt does not take the memory back") {
+    val s = new Script(slots = 3)
+    (1 to 3).foreach(s.use(_, 100))
+    (1 to 3).foreach(s.ask(_, 9400))
+    s.pass(1100)
+    assert(s.preempted == List(3, 2))
+    s.end(3)
+    s.exit(3)
+    s.start(4, stage = 1)
+    s.ask(4, 100)
+    s.end(2)
+    s.exit(2)
+    assert(s.inside(1) == 9400 && s.waiting == Set(4))
   }
 
   test("preempt: again if the kill never lands") {

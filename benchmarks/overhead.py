@@ -1,5 +1,6 @@
 """What leases cost when there is room."""
 
+import compileall
 import os
 import socket
 import subprocess
@@ -144,6 +145,7 @@ def import_time():
         "import sys, time, pyspark.worker; sys.path.insert(1, sys.argv[1]);"
         "t = time.perf_counter(); import gpu_arbiter; print((time.perf_counter() - t) * 1000)"
     )
+    compileall.compile_dir(ROOT / "python", quiet=1)  # As pip does.
     for where, path in (("installed", ROOT / "python"), ("from the jar", gpu_arbiter.jar_path())):
         command = [sys.executable, "-c", code, path]
         samples = [float(subprocess.check_output(command)) for _ in range(10)][1:]

@@ -16,12 +16,12 @@ from gpu_arbiter._errors import (
 )
 from gpu_arbiter._gpu_lease import gpu_lease
 from gpu_arbiter._lease import Lease, current_lease
-from gpu_arbiter._predict import predict_batch_udf
-from gpu_arbiter._session import configure, jar_path, status
 
 if TYPE_CHECKING:
     from gpu_arbiter import rapids_ml as rapids_ml
     from gpu_arbiter import xgboost as xgboost
+    from gpu_arbiter._predict import predict_batch_udf
+    from gpu_arbiter._session import configure, jar_path, status
 
 __version__ = "0.1.0"
 
@@ -41,10 +41,25 @@ __all__ = [
     "status",
 ]
 
+# A worker compiles what it imports from the jar, so what only drivers call is loaded on demand.
+_ON_DEMAND = {
+    "configure": "_session",
+    "jar_path": "_session",
+    "predict_batch_udf": "_predict",
+    "rapids_ml": "rapids_ml",
+    "status": "_session",
+    "xgboost": "xgboost",
+}
+
 
 def __getattr__(name: str) -> object:
-    if name not in ("rapids_ml", "xgboost"):
+    if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import importlib
 
-    return importlib.import_module(f"{__name__}.{name}")
+    module = importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}")
+    return module if name == _ON_DEMAND[name] else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_ON_DEMAND})

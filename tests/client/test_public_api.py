@@ -21,7 +21,7 @@ FUNCTIONS = {
     "current_lease": "()",
     "gpu_lease": "(mb=None, *, timeout=None, name=None, allow_cpu=False)",
     "jar_path": "()",
-    "predict_batch_udf": "(fn, *, mb=None, **spark_kwargs)",
+    "predict_batch_udf": "(make_predict_fn, *, mb=None, **spark_kwargs)",
     "status": "(spark)",
 }
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from gpu_arbiter import GpuLeaseError, gpu_lease
+from gpu_arbiter import GpuLeaseError, LeaseTimeoutError, gpu_lease
 from support.sessions import gpu_status, in_background, run_tasks
 from support.work import eventually, hold, holding
 
@@ -161,3 +161,32 @@ def test_killing_a_waiting_task_ends_its_wait_at_once(spark, signals):
     cancelled = time.time()
     assert signals.wait("raised") - cancelled < 1
     os.kill(holder, signal.SIGKILL)
+
+
+def test_without_reflection_into_the_worker_pool_leases_go_on_and_nothing_is_retired(
+    sessions, spark, signals
+):
+    def all_beside_an_idle_worker(name):
+        def warm(number):
+            with holding(500):
+                signals.meet(name, number, 2)
+
+        def largest(_):
+            with contextlib.suppress(LeaseTimeoutError):
+                return hold(9400, 0, timeout=3)
+
+        run_tasks(spark, 2, warm)
+        return run_tasks(spark, 1, largest)[0]
+
+    assert all_beside_an_idle_worker("before")
+    env = spark._jvm.org.apache.spark.SparkEnv.get()
+    field = env.getClass().getDeclaredField("pythonWorkers")
+    field.setAccessible(True)
+    field.get(env).put("a factory of another shape", spark._jvm.java.lang.Object())
+    try:
+        all_beside_an_idle_worker("as it fails")
+        assert not all_beside_an_idle_worker("after")
+    finally:
+        field.get(env).remove("a factory of another shape")
+    run_tasks(spark, 2, lambda _: hold(8000, 0))
+    assert sessions.log().count("WARN DriverSide: Idle Python workers on the local executor") == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -10,19 +11,15 @@ from types import ModuleType
 from typing import Any
 
 from gpu_arbiter.allocators.base import Allocator, Appetite, warn_uncapped
-from gpu_arbiter.allocators.cupy import CupyAllocator
 from gpu_arbiter.allocators.imports import ImportWatcher, imported
-from gpu_arbiter.allocators.jax import JaxAllocator
-from gpu_arbiter.allocators.rmm import RmmAllocator
-from gpu_arbiter.allocators.tensorflow import TensorFlowAllocator
-from gpu_arbiter.allocators.torch import TorchAllocator
 
-LIBRARIES: dict[str, type[Allocator]] = {
-    "cupy": CupyAllocator,
-    "jax": JaxAllocator,
-    "rmm": RmmAllocator,
-    "tensorflow": TensorFlowAllocator,
-    "torch": TorchAllocator,
+# Each library's allocator is in the module of its name here, which is loaded when the library is.
+LIBRARIES = {
+    "cupy": "CupyAllocator",
+    "jax": "JaxAllocator",
+    "rmm": "RmmAllocator",
+    "tensorflow": "TensorFlowAllocator",
+    "torch": "TorchAllocator",
 }
 
 # An allocation may hold a lock of its library's that the cap's holder needs.
@@ -177,7 +174,10 @@ class Cap:
         assert self._device is not None
         self._untried.discard(module.__name__)
         try:
-            allocator = LIBRARIES[module.__name__](module, self._device, self._make_room)
+            ours = importlib.import_module(f"{__package__}.{module.__name__}")
+            allocator = getattr(ours, LIBRARIES[module.__name__])(
+                module, self._device, self._make_room
+            )
             allocator.enter(shared=bool(self._allocators))
         except Exception as error:
             warn_uncapped(module.__name__, f"{type(error).__name__}: {error}")

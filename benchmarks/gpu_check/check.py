@@ -54,7 +54,8 @@ class Bench:
 
     def __init__(self, java, context_mb):
         path = f"{HERE}/lib/*:{HERE}/classes"
-        self._server = Process(java, "-cp", path, "gpuarbiter.bench.LeaseServer", str(context_mb))
+        options = ["-Dslf4j.internal.verbosity=ERROR", "-cp", path]
+        self._server = Process(java, *options, "gpuarbiter.bench.LeaseServer", str(context_mb))
         uuid, python_mb = self._server.read().split()
         self.python_mb = int(python_mb)
         self.card = pynvml.nvmlDeviceGetHandleByUUID(uuid)

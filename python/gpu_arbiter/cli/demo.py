@@ -37,6 +37,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("pyspark") is None:
         raise FileNotFoundError("The demo needs PySpark: pip install pyspark")
     from py4j.protocol import Py4JJavaError
+    from pyspark.errors import PythonException
     from pyspark.sql import SparkSession
 
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -61,7 +62,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             mb = arguments.mb if arguments.without_plugin else _plan(spark, arguments.mb)
             task = _task(mb, allocate, leased=not arguments.without_plugin)
             _show(spark.sparkContext.parallelize(range(_TASKS), _TASKS).map(task).collect())
-    except Py4JJavaError as error:
+    except (Py4JJavaError, PythonException) as error:
         print(f"The job failed: {_reason(str(error))}")
         return 1
     return 0

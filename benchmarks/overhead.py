@@ -65,8 +65,12 @@ def first_lease(spark):
             sys.echo.sendall(b"x")
             sys.echo.recv(256)
 
+        def lease_as_if_first():
+            with gpu_lease(1000) as lease:
+                lease._gpu.grant._token = None
+
         if number < 0:
-            return [micros(echo, 2000) for _ in range(20)][10:]
+            return [(micros(lease_as_if_first, 2000), micros(echo, 2000)) for _ in range(25)][10:]
         started = time.perf_counter()
         if number % 2:
             echo()
@@ -78,7 +82,7 @@ def first_lease(spark):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             port = int(server.stdout.readline())
-            (in_a_loop,) = run_tasks(spark, 1, lambda _: task(-1))
+            leases, echoes = zip(*run_tasks(spark, 1, lambda _: task(-1))[0])
             samples = run_tasks(spark, 1000, task)[500:]
         finally:
             server.kill()
@@ -86,7 +90,9 @@ def first_lease(spark):
     yield Row(
         work, "µs", samples[::2], "a task's first round trip to a JVM", samples[1::2], at_most=5
     )
-    yield Row(work, "µs", samples[::2], "such round trips in a tight loop", in_a_loop, at_most=5)
+    yield Row(
+        "The same request in a tight loop", "µs", leases, "such round trips", echoes, at_most=5
+    )
 
 
 def allocation(spark):

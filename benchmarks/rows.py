@@ -34,15 +34,19 @@ class Row:
         return None if self.at_most is None else self.figure <= self.at_most
 
 
+def _number(value):
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _spread(samples, unit):
     """The median, with the quartiles of many samples or the range of a few."""
-    text = f"{statistics.median(samples):.3g} {unit}".strip()
+    text = f"{_number(statistics.median(samples))} {unit}".strip()
     if len(samples) == 1:
         return text
     low, _, high = (
         statistics.quantiles(samples) if len(samples) > 4 else (min(samples), 0, max(samples))
     )
-    return f"{text} ({low:.3g} to {high:.3g}, n={len(samples)})"
+    return f"{text} ({_number(low)} to {_number(high)}, n={len(samples)})"
 
 
 def table(rows):
@@ -50,7 +54,7 @@ def table(rows):
     for row in rows:
         suffix = "x" if row.beside else f" {row.unit}".rstrip()
         beside = f"{row.beside}: {_spread(row.theirs, row.unit)}" if row.beside else ""
-        result = f"{row.figure:.3g}{suffix}" + (" the throughput" if row.at_least else "")
+        result = f"{_number(row.figure)}{suffix}" + (" the throughput" if row.at_least else "")
         target = f"at least {row.at_least:g}" if row.at_least else f"at most {row.at_most or 0:g}"
         verdict = (
             "| |" if row.met is None else f"{target}{suffix} | {'yes' if row.met else '**no**'} |"

@@ -31,9 +31,13 @@ def reentry(spark):
             with gpu_lease(1000):
                 pass
 
-        with gpu_lease(1000):
+        def cap_alone():
+            cap.leave(cap.reenter(1000 << 20))
+
+        with gpu_lease(1000) as lease:
             cupy.empty(1000), rmm.DeviceBuffer(size=1000)
-        samples = [micros(block, 2000) for _ in range(5)]
+            cap = lease._gpu.cap
+        samples = [(micros(block, 2000), micros(cap_alone, 2000)) for _ in range(5)]
         with mock.patch.object(
             Connection, "send", autospec=True, side_effect=Connection.send
         ) as send:
@@ -49,7 +53,9 @@ def reentry(spark):
         calls.append(sent)
         theirs += [micros(call, 2000) for _ in range(5)]
     work = "Enter and leave a lease again, CuPy and RMM loaded"
-    yield Row(work, "µs", ours, "one py4j call", theirs, at_most=0.25)
+    blocks, caps = zip(*ours)
+    yield Row(work, "µs", blocks, "one py4j call", theirs, at_most=0.25)
+    yield Row("Of that, checking and capping the two libraries", "µs", caps)
     yield Row("Socket calls made by 2000 such blocks", "", calls, at_most=0)
 
 
@@ -57,6 +63,8 @@ def first_lease(spark):
     """Tasks take turns to lease or to echo, so that both meet the same cold caches and threads."""
 
     def task(number):
+        from gpu_arbiter._grant import Grant
+
         if not hasattr(sys, "echo"):
             sys.echo = socket.create_connection(("127.0.0.1", port))
             sys.echo.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -65,18 +73,26 @@ def first_lease(spark):
             sys.echo.sendall(b"x")
             sys.echo.recv(256)
 
+        def timed_ask(*arguments, ask=Grant.ask):
+            asked = time.perf_counter()
+            size_bytes = ask(*arguments)
+            asking.append((time.perf_counter() - asked) * 1e6)
+            return size_bytes
+
         def lease_as_if_first():
             with gpu_lease(1000) as lease:
                 lease._gpu.grant._token = None
 
         if number < 0:
             return [(micros(lease_as_if_first, 2000), micros(echo, 2000)) for _ in range(25)][10:]
-        started = time.perf_counter()
-        if number % 2:
-            echo()
-            return (time.perf_counter() - started) * 1e6
-        with gpu_lease(1000):
-            return (time.perf_counter() - started) * 1e6
+        asking = []
+        with mock.patch.object(Grant, "ask", timed_ask):
+            started = time.perf_counter()
+            if number % 2:
+                echo()
+                return (time.perf_counter() - started) * 1e6
+            with gpu_lease(1000):
+                return (time.perf_counter() - started) * 1e6, *asking
 
     command = ["java", Path(__file__).with_name("Echo.java")]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
@@ -87,9 +103,9 @@ def first_lease(spark):
         finally:
             server.kill()
     work = "A task's first lease, warm worker"
-    yield Row(
-        work, "µs", samples[::2], "a task's first round trip to a JVM", samples[1::2], at_most=5
-    )
+    firsts, asks = zip(*samples[::2])
+    yield Row(work, "µs", firsts, "a task's first round trip to a JVM", samples[1::2], at_most=5)
+    yield Row("Of that, asking the executor", "µs", asks)
     yield Row(
         "The same request in a tight loop", "µs", leases, "such round trips", echoes, at_most=5
     )

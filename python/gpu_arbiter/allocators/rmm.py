@@ -64,8 +64,10 @@ class _Limiter:
         return bool(self._ballast_bytes)
 
     def set_limit(self, limit_bytes: int | None) -> None:
-        if limit_bytes is not None and self._ballast_bytes == 2 * _HUGE_BYTES - limit_bytes:
-            return
+        if limit_bytes is not None:
+            limit_bytes -= limit_bytes % _ALIGNMENT_BYTES
+            if self._ballast_bytes == 2 * _HUGE_BYTES - limit_bytes:
+                return
         if self._ballast_bytes:
             self._limiter.deallocate(_ALIGNMENT_BYTES, self._ballast_bytes)
             self._ballast_bytes = 0

@@ -12,6 +12,7 @@ object LedgerBench {
     val rounds = List.fill(12)((decisionMicros(26), decisionMicros(256))).drop(3)
     println(s"few ${rounds.map(_._1).mkString(" ")}")
     println(s"many ${rounds.map(_._2).mkString(" ")}")
+    heapMiBAfter(1) // Loads Jackson and the logger, which an executor already has.
     println(s"heap ${heapMiBAfter(1000000)}")
   }
 

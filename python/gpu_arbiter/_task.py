@@ -35,7 +35,11 @@ def current_ticket() -> Ticket | None:
     """The running task's ticket, or ``None`` outside a task."""
     module = sys.modules.get("pyspark.taskcontext")
     context = module and module.TaskContext.get()
-    return _parse(context.getLocalProperty(_TICKET_PROPERTY)) if context else None
+    try:
+        text = context and context.getLocalProperty(_TICKET_PROPERTY)
+    except AttributeError:  # A recall can find the next task's context half built.
+        return None
+    return _parse(text) if context else None
 
 
 @functools.lru_cache(maxsize=1)

@@ -120,6 +120,22 @@ def test_each_task_has_a_ticket_of_its_own(spark, signals):
     assert "token" in first and "token" in second and first != second
 
 
+def test_a_recall_is_answered_while_pyspark_builds_the_next_tasks_context(spark):
+    def task(_):
+        from unittest import mock
+
+        from pyspark import TaskContext
+
+        with gpu_lease(2000) as lease:
+            allocate(1000)
+        grant = lease._gpu.grant
+        with mock.patch.object(TaskContext.get(), "_localProperties", None):
+            grant._receive(grant._connection, {"type": "recall"})
+        return lease._gpu.cap.held_bytes()
+
+    assert run_tasks(spark, 1, task) == [0]
+
+
 def test_a_lease_on_the_driver_warns(spark, monkeypatch):
     monkeypatch.setattr("gpu_arbiter._lease._warned", False)
     with pytest.warns(RuntimeWarning, match="outside a Spark task") as warnings:

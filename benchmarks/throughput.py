@@ -67,19 +67,23 @@ def run(shape, slots, leased, repeats, start):
     return runs
 
 
-def measure():
-    """The sessions mostly sleep, so all run at once, each on a simulated card of its own."""
-    safe = {shape: PYTHON_MB // (max(sizes) + CONTEXT_MB) for shape, sizes in SIZES.items()}
-    plans = {(shape, "ours"): (SLOTS, True, 3) for shape in SIZES}
-    # One worker runs the tasks one after another, so there is nothing to repeat.
-    plans |= {(shape, "fixed"): (n, False, 1 if n == 1 else 3) for shape, n in safe.items()}
-    plans["skewed", "none"] = (SLOTS, False, 3)
-
+def run_at_once(plans):
+    """The sessions mostly sleep, so a few can share the cores. Each has a card of its own."""
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, ProcessPoolExecutor(len(plans), spawn) as pool:
         start = manager.Barrier(len(plans))
         jobs = {key: pool.submit(run, key[0], *plan, start) for key, plan in plans.items()}
-        results = {key: list(zip(*job.result())) for key, job in jobs.items()}
+        return {key: list(zip(*job.result())) for key, job in jobs.items()}
+
+
+def measure():
+    safe = {shape: PYTHON_MB // (max(sizes) + CONTEXT_MB) for shape, sizes in SIZES.items()}
+    results = run_at_once({("skewed", "none"): (SLOTS, False, 3)})
+    for shapes in (["skewed", "mixed"], ["equal"]):
+        plans = {(shape, "ours"): (SLOTS, True, 3) for shape in shapes}
+        # One worker runs the tasks one after another, so there is nothing to repeat.
+        plans |= {(s, "fixed"): (safe[s], False, 1 if safe[s] == 1 else 3) for s in shapes}
+        results |= run_at_once(plans)
 
     def row(shape, work, **target):
         beside = f"{safe[shape]} fixed worker" + "s" * (safe[shape] > 1)

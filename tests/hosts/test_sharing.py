@@ -95,7 +95,10 @@ def test_local_mode_fails_at_once_and_names_the_holders(sessions, start, node_di
         start(budget="50%")
     assert "budget is 7486 MiB, but only 4972 of 14972 MiB are free" in str(caught.value)
     assert f"Held by {HOLDER} with 10000 MiB." in str(caught.value)
-    assert gpu_status(start(budget="50%")).budget_mb == 7486
+    spark = start(budget="50%")
+    assert gpu_status(spark).budget_mb == 7486
+    # Otherwise the refused executor's heartbeats would end this JVM in ten minutes.
+    assert int(spark.sparkContext.getConf().get("spark.executor.heartbeat.maxFailures")) > 10**9
 
 
 @pytest.mark.parametrize("pids", ["shown", "hidden", "host"])

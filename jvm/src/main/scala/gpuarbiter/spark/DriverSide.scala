@@ -32,6 +32,7 @@ final class DriverSide extends DriverPlugin {
     new Optional("Python workers must have spark-gpu-arbiter installed", log.warn(_))(
       shipClient(sc, context))
     monitor = Some(new Monitor(sc, observing = settings.mode == Mode.Observe))
+    if (sc.isLocal && settings.mode == Mode.Enforce) surviveRefusal(context)
     if (settings.mode != Mode.Off) {
       checking {
         val checks = new Checks(conf)
@@ -79,6 +80,13 @@ final class DriverSide extends DriverPlugin {
       log.warn(warning)
       splitChecks = None
     }
+
+  /**
+   * An executor whose plugin refuses to start leaves its heartbeats running, and after 60 failures
+   * they end the JVM. In local mode that is the user's, who may have started another session.
+   */
+  private def surviveRefusal(context: PluginContext): Unit =
+    context.conf().setIfMissing("spark.executor.heartbeat.maxFailures", Int.MaxValue.toString)
 
   /** PySpark reads `spark.submit.pyFiles` once the context is up, and takes a jar for a zip. */
   private def shipClient(sc: SparkContext, context: PluginContext): Unit = {

@@ -3,6 +3,7 @@
 NEWEST_SPARK := 4.3.0
 SPARK ?= $(NEWEST_SPARK)
 PYTHON ?= python3
+WORKERS ?= 2
 GPU_PYTHON ?= $(firstword $(wildcard build/venv/bin/python) $(PYTHON))
 
 SCALA := $(if $(filter 3.%,$(SPARK)),2.12,2.13)
@@ -45,7 +46,8 @@ test-scala:
 	$(call MVN,$(SCALA)) test $(SCALA_ARGS)
 
 test-python: setup jars
-	$(RUN) -m pytest $(PYTEST_ARGS)
+	PYTHONPATH=tests:build/pyspark/$(SPARK) $(BIN)/python -m rapids.standin
+	$(RUN) -m pytest -n $(WORKERS) --dist loadfile $(PYTEST_ARGS)
 
 test-crowd:
 	$(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.spark.CrowdedHostSuite

@@ -42,3 +42,7 @@ def _spark_jars() -> Path:
             "the RAPIDS stand-in is compiled against PySpark, which is not installed"
         )
     return Path(spec.origin).with_name("jars")
+
+
+if __name__ == "__main__":
+    standin_jar()

@@ -179,8 +179,10 @@ def test_without_reflection_into_the_worker_pool_leases_go_on_and_nothing_is_ret
         return run_tasks(spark, 1, largest)[0]
 
     assert all_beside_an_idle_worker("before")
-    env = spark._jvm.org.apache.spark.SparkEnv.get()
-    field = env.getClass().getDeclaredField("pythonWorkers")
+    # On Spark 4.3 py4j cannot list SparkEnv's methods, so none is called.
+    env = spark._jsc.sc().env()
+    kind = spark._jvm.java.lang.Class.forName("org.apache.spark.SparkEnv")
+    field = kind.getDeclaredField("pythonWorkers")
     field.setAccessible(True)
     field.get(env).put("a factory of another shape", spark._jvm.java.lang.Object())
     try:

@@ -233,6 +233,13 @@ def test_a11_with_room_for_all_none_waits(sessions, signals):
     warm_eight_workers(sessions.start_with(14000, slots=8), signals, 1000)
 
 
+def test_workers_whose_contexts_crowd_out_a_lease_are_retired(sessions, signals):
+    spark = sessions.start_with(14000, slots=8)
+    warm_eight_workers(spark, signals, 1000)
+    # Beside eight contexts only three of these fit.
+    assert most_at_once(run_tasks(spark, 48, lambda _: hold(2800, 0.5))) == 4
+
+
 def test_threads_of_one_worker_wait_for_one_another(sessions):
     def task(_):
         from concurrent.futures import ThreadPoolExecutor

@@ -12,6 +12,9 @@ private[ledger] final class Stage {
   /** The most that one worker has needed. */
   var largestBytes = 0L
 
+  /** The least that one worker has needed. */
+  var smallestBytes: Long = Long.MaxValue
+
   /** The most that one task has needed in overlapping leases, contexts included. */
   var claimBytes = 0L
 }

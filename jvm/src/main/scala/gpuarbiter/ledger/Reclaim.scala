@@ -23,7 +23,7 @@ private[ledger] object Reclaim {
       view.excludedByFloors(r) && !view.excludedByStrangers(r)
     }
     // Under a steady stream of tasks no worker stays idle for long.
-    val urgent = starving.exists(view.excludedByFloors)
+    val urgent = starving.exists(view.excludedByFloors) || idle.nonEmpty && crowded(view)
     // A task that has yet to ask may be about to take an idle worker, and its model.
     val starting = books.tasks.values.exists(t => t.askedBytes == 0 && t.stage.largestBytes > 0)
     val graceMs = if (starting) TaskStartMs else GraceMs
@@ -32,5 +32,17 @@ private[ledger] object Reclaim {
 
     if (idle.exists(w => books.elapsedMs(w.retiredMs) < GraceMs) || !helps) None
     else idle.filter(ripe).sortBy(w => (w.retiredMs, -w.chargeBytes)).headOption
+  }
+
+  /**
+   * Crowding. Warm workers wait, and fewer contexts would let more of even the smallest leases run
+   * at once: of 14000 MiB, four workers can each lease 2800, but of five only three.
+   */
+  private def crowded(view: View): Boolean = view.books.waiting.exists(_.worker.warm) && {
+    import view.books
+    val contexts = view.workers.filter(_.warm).map(_.contextBytes)
+    val leaseBytes = books.tasks.values.map(_.stage.smallestBytes).min
+    val atOnce = (books.capacityBytes - contexts.sum) / leaseBytes
+    atOnce < books.capacityBytes / (leaseBytes + contexts.max)
   }
 }

@@ -77,6 +77,7 @@ private[ledger] final class Requests(books: Books, place: String) {
       val overlapping = view.siblings(request).filter(_.grantBytes > 0)
       task.askedBytes = ownBytes
       task.stage.largestBytes = task.stage.largestBytes.max(worker.grantBytes + leaseBytes)
+      task.stage.smallestBytes = task.stage.smallestBytes.min(worker.grantBytes + leaseBytes)
       if (task.barrier || worker.grantBytes > 0 || overlapping.nonEmpty) {
         val claimBytes = view.needBytes(request) + overlapping.map(_.chargeBytes).sum
         task.stage.claimBytes = task.stage.claimBytes.max(claimBytes)

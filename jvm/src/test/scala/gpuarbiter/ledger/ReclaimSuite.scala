@@ -49,6 +49,29 @@ class ReclaimSuite extends TimedSuite {
     assert(s.waiting == Set(3) && s.retired.isEmpty)
   }
 
+  test("crowding: a worker goes as its task ends, if fewer contexts would let more run") {
+    def firstTaskEnds(sizes: Int*) = {
+      val s = new Script(14000, slots = 8)
+      val workers = 1 to sizes.size
+      workers.foreach(s.use(_, 100))
+      workers.foreach(s.end)
+      workers.foreach(n => s.start(10 + n, stage = 1))
+      workers.foreach(n => s.ask(n, sizes(n - 1), task = 10 + n))
+      s.decisions.clear()
+      s.leave(1)
+      s.end(11)
+      assert(s.waiting.nonEmpty)
+      s
+    }
+    assert(firstTaskEnds(1000, 2800, 2800, 2800, 2800).retired.isEmpty)
+    assert(firstTaskEnds(3500, 3500, 3500, 3500, 3500).retired.isEmpty)
+
+    val crowded = firstTaskEnds(2800, 2800, 2800, 2800, 2800)
+    assert(crowded.retired == List(1))
+    crowded.exit(1)
+    assert(crowded.waiting.isEmpty)
+  }
+
   private def nestedKnot(attempts: (Int, Int) = (0, 0)): Script = {
     val s = new Script
     s.start(1, attempt = attempts._1)

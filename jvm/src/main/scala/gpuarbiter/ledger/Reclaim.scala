@@ -23,7 +23,7 @@ private[ledger] object Reclaim {
       view.excludedByFloors(r) && !view.excludedByStrangers(r)
     }
     // Under a steady stream of tasks no worker stays idle for long.
-    val urgent = starving.exists(view.excludedByFloors) || idle.nonEmpty && crowded(view)
+    lazy val urgent = starving.exists(view.excludedByFloors) || crowded(view)
     // A task that has yet to ask may be about to take an idle worker, and its model.
     val starting = books.tasks.values.exists(t => t.askedBytes == 0 && t.stage.largestBytes > 0)
     val graceMs = if (starting) TaskStartMs else GraceMs

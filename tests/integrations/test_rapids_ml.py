@@ -43,6 +43,11 @@ def labels(frame, column="prediction"):
     return sorted(map(tuple, frame.select("id", column).collect()))
 
 
+def largest_lease_mb(lab):
+    """A lease that the ledger did not size would have the whole card."""
+    return max(mb for _, mb in lab.leases())
+
+
 @pytest.fixture
 def setting(lab):
     keys = []
@@ -167,6 +172,7 @@ def test_two_chained_transforms_share_one_slot(labs):
     shifted = first.selectExpr("id", "array(float(100 - first * 100), 0f) AS features")
     assert labels(fitted_kmeans().transform(shifted)) == [(n, 1 - odd) for n, odd in BY_PARITY]
     assert {name for name, _ in lab.leases()} == {"KMeansModel"}
+    assert largest_lease_mb(lab) <= ALL_MB
     assert lab.host.failed_allocations() == 0
 
 
@@ -192,6 +198,7 @@ def test_a_parallel_cross_validator(labs):
     )
     assert validator.fit(lab.points()).avgMetrics == pytest.approx([math.log(2)] * 3)
     assert {name for name, _ in lab.leases()} == {"LogisticRegression", "LogisticRegressionModel"}
+    assert largest_lease_mb(lab) <= ALL_MB
     assert lab.host.failed_allocations() == 0
 
 
@@ -203,6 +210,7 @@ def test_fits_of_all_on_warm_workers_take_turns(labs):
         labels(fitted_kmeans().transform(lab.points(4)))
         fits = [in_background(kmeans().fit, lab.points()) for _ in range(3)]
         assert all(len(fit.result(90).cluster_centers_) == 2 for fit in fits)
+    assert largest_lease_mb(lab) <= ALL_MB
     assert lab.host.failed_allocations() == 0
 
 

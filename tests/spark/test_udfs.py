@@ -96,10 +96,10 @@ def test_a_udf_runs_capped_under_its_lease(spark, form):
 
 
 def test_tasks_that_do_not_fit_together_take_turns(spark, jvm_sessions):
-    assert gpu_status(spark).largest_lease_mb == 6330
     assert most_at_once(run_tasks(spark, 4, lambda _: hold(4000, 0.3))) == 1
     # On real executors, Spark's retries would hide a task that ran out.
     assert jvm_sessions.host.failed_allocations() == 0
+    assert gpu_status(spark).largest_lease_mb == 6330
 
 
 def test_workers_get_the_client_from_the_jar(spark):

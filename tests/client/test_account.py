@@ -42,7 +42,7 @@ class Executor:
         self._listener.close()
 
 
-RECALL, SURVEY = {"type": "recall"}, {"type": "survey"}
+RECALL, SURVEY = {"type": "recall", "lingerMs": 0}, {"type": "survey"}
 
 
 def granting(ask, size=None, beside=0):
@@ -109,9 +109,38 @@ def test_a_recall_is_answered_at_once_and_again_as_the_block_ends(executor, gran
     assert grant.take_if_granted("task", 100) is None
 
 
+def test_a_lease_that_has_just_ended_lingers_and_can_be_entered_again(executor, grant, lease):
+    grant.give_back(lease(100))
+    executor.send(RECALL | {"lingerMs": 60000})
+    assert executor.receive("report")["inside"] == 100
+    grant.give_back(grant.take_if_granted("task", 60))
+    executor.send(RECALL)
+    assert executor.receive("report")["inside"] == 0
+
+
+def test_a_lease_that_lingers_is_given_up_with_no_further_recall(executor, grant, lease):
+    lease(100)
+    executor.send(RECALL | {"lingerMs": 20})
+    assert executor.receive("report")["inside"] == 100
+    grant.give_back(100)
+    assert executor.receive("report")["inside"] == 0
+
+
+def test_a_smaller_request_goes_first_and_the_larger_is_made_again(executor, ask):
+    larger = ask(500)
+    displaced = executor.receive("ask")
+    smaller = ask(100)
+    request = executor.receive("ask")
+    executor.send(granting(displaced), granting(request))
+    again = executor.receive("ask")
+    assert (smaller.result(20), again["size"], again["inside"]) == (100, 500, 100)
+    executor.send(granting(again))
+    assert larger.result(20) == 500
+
+
 def test_a_recall_is_answered_even_if_a_cache_cannot_be_emptied(executor, cap, lease, monkeypatch):
     lease(100)
-    monkeypatch.setattr(cap, "trim", lambda: 1 / 0)
+    monkeypatch.setattr(cap, "trim", lambda _: 1 / 0)
     executor.send(RECALL)
     assert executor.receive("report")["inside"] == 100
 

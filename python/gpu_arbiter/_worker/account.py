@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import queue
 import threading
@@ -17,8 +18,9 @@ from gpu_arbiter._errors import (
     LeaseTimeoutError,
     LeaseTooLargeError,
 )
-from gpu_arbiter._worker import task
+from gpu_arbiter._worker import task, threads
 from gpu_arbiter._worker.connection import Connection, Message
+from gpu_arbiter._worker.questions import DISPLACED, Line, Question
 from gpu_arbiter.allocators import Cap
 
 # "fit" is the "all" of a task that has read its input, and so needs nothing more of RAPIDS.
@@ -44,36 +46,12 @@ _MAX_NAMES = 100
 on_recall: list[Callable[[], None]] = []
 
 
-class _Question:
-    """What one thread waits for the executor to answer. Answering it takes no lock."""
-
-    def __init__(self, connection: Connection, number: int = 0) -> None:
-        self.connection = connection
-        self.number = number
-        self.answer: Message | None = None
-        self.abandoned = False
-        self._answered = threading.Lock()
-        self._answered.acquire()
-
-    def settle(self, answer: Message) -> None:
-        if self.answer is None:
-            self.answer = answer
-            self._answered.release()
-
-    def wait(self, timeout: float | None) -> Message | None:
-        self._answered.acquire(timeout=-1 if timeout is None else timeout)
-        return self.answer
-
-
-# The requests that threads of this process are waiting on, for any GPU.
-_waiting: set[_Question] = set()
-
-
 class Account:
     """This process's account with the arbiter of one GPU.
 
     Leaving a block makes no call: the grant stays, and serves the task's later leases, until the
-    executor recalls it. Every request or report gives up all of it but the open leases.
+    executor recalls it. Every request gives up all of it but the open leases. So does a report,
+    except that a lease that has just ended *lingers*, with its caches, in case another follows.
 
     The connection's thread only hands answers over, so they arrive even while the cap's lock is
     held. Recalls and surveys need that lock, and have a thread of their own.
@@ -90,16 +68,20 @@ class Account:
         self._grant_bytes = 0
         self._inside_bytes = 0
         self._recalled = False
-        self._request: _Question | None = None
-        self._inquiries: list[_Question] = []
+        self._linger_s = 0.0
+        # The lease that ended last, and when. It is forgotten as another opens or it is given up.
+        self._left_bytes = 0
+        self._left_at = 0.0
+        self._chores: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._request: Question | None = None
+        self._inquiries: list[Question] = []
         self._requests = 0
         # What "all" and "share" came to in this task, by the leases that were open around them.
         self._resolved: dict[tuple[Size, int], int] = {}
         self._peaks: dict[str, tuple[int, int, int]] = {}
         self._reused = "SPARK_REUSE_WORKER" in os.environ
         self._lock = cap.lock
-        # Held for a whole wait: a process has one request at a time.
-        self._turn = threading.Lock()
+        self._line = Line()
 
     def take_if_granted(self, token: str, size: Size) -> int | None:
         """Opens a lease within the grant and returns its bytes, or ``None`` if it must ask."""
@@ -111,24 +93,30 @@ class Account:
             if size_bytes is None or inside + size_bytes > self._grant_bytes:
                 return None
             self._inside_bytes += size_bytes
+            self._left_bytes = 0
             return size_bytes
 
     def ask(self, token: str, size: Size, name: str, timeout: float | None, **facts: int) -> int:
         """Waits for a lease and returns its bytes. ``facts`` are in docs/protocol.md."""
-        started = time.monotonic()
-        if not self._turn.acquire(timeout=-1 if timeout is None else timeout):
-            raise LeaseTimeoutError(
-                f"{name} waited {timeout} s behind another thread of this process, which is "
-                "waiting for a lease too. Run fewer threads, or pass a longer timeout."
-            )
+        deadline = None if timeout is None else time.monotonic() + timeout
+
+        def left() -> float | None:
+            return None if deadline is None else max(0.0, deadline - time.monotonic())
+
+        attempts, answer = 0, DISPLACED
+        size_bytes = size if isinstance(size, int) else math.inf
+        place = self._line.join(size_bytes, nested=bool(facts.get("nested")))
         try:
-            for _ in range(_CONNECT_ATTEMPTS):
-                left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
-                answer = self._exchange(token, size, name, left, facts)
-                if answer["type"] != "goodbye":
-                    break
+            while answer["type"] in ("displaced", "goodbye") and attempts < _CONNECT_ATTEMPTS:
+                if (request := self._line.await_turn(place, left())) is None:
+                    raise LeaseTimeoutError(
+                        f"{name} waited {timeout} s behind another thread of this process, which "
+                        "is waiting for a lease too. Run fewer threads, or pass a longer timeout."
+                    )
+                answer = self._exchange(request, token, size, name, left(), facts)
+                attempts += answer["type"] == "goodbye"
         finally:
-            self._turn.release()
+            self._line.leave(place)
         if answer["type"] == "grant":
             return int(answer["bytes"])
         if answer["type"] == "refusal":
@@ -142,7 +130,7 @@ class Account:
         with self._lock:
             if self._connection is None:
                 return ""
-            self._inquiries.append(inquiry := _Question(self._connection))
+            self._inquiries.append(inquiry := Question(self._connection))
             self._connection.send({"type": "ranOut"})
         try:
             answer = inquiry.wait(_HOLDERS_TIMEOUT_S)
@@ -161,11 +149,15 @@ class Account:
     def give_back(self, size_bytes: int) -> None:
         with self._lock:
             self._inside_bytes -= size_bytes
-            if self._recalled:
+            self._left_bytes, self._left_at = size_bytes, time.monotonic()
+            if self._recalled and self._linger_s:
+                self._chores.put({"type": "left"})
+            elif self._recalled:
                 self._report()
 
     def hand_back(self) -> None:
         with self._lock:
+            self._left_bytes = 0
             if self._grant_bytes > self._inside_bytes:
                 self._report()
 
@@ -174,10 +166,15 @@ class Account:
         if self._connection is not None:
             self._connection.close()
         self._connection = None
-        _waiting.clear()
 
     def _exchange(
-        self, token: str, size: Size, name: str, timeout: float | None, facts: dict[str, int]
+        self,
+        request: Question,
+        token: str,
+        size: Size,
+        name: str,
+        timeout: float | None,
+        facts: dict[str, int],
     ) -> Message:
         with self._lock:
             try:
@@ -188,7 +185,9 @@ class Account:
                 self._resolved.clear()
             self._token = token
             self._requests += 1
-            request = self._request = _Question(connection, self._requests)
+            request.connection, request.number = connection, self._requests
+            self._request = request
+            self._left_bytes = 0
             inside = self._inside_bytes
             self._send(
                 type="ask",
@@ -201,15 +200,12 @@ class Account:
                 **facts,
             )
         try:
-            _waiting.add(request)
             answer = request.wait(None if timeout is None else timeout + _TIMEOUT_SLACK_S)
             if answer is None:
                 raise LeaseTimeoutError(f"{name} got no answer from its executor. See its log.")
         except BaseException:
             request.abandoned = True
             raise
-        finally:
-            _waiting.discard(request)
         # Until here every report says that the answer is unread, so none gives this grant away.
         with self._lock:
             self._request = None
@@ -218,6 +214,7 @@ class Account:
             elif answer["type"] == "grant":
                 self._grant_bytes += answer["bytes"]
                 self._inside_bytes += answer["bytes"]
+                self._left_bytes = 0
                 self._cap.beside_bytes = answer["beside"]
                 self.has_had_grant = True
                 self.cramped = answer["cramped"]
@@ -226,7 +223,7 @@ class Account:
         return answer
 
     def _connect(self) -> Connection:
-        chores: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        chores = self._chores = queue.SimpleQueue()
 
         def receive(connection: Connection, message: Message) -> None:
             if message["type"] not in ("recall", "survey"):
@@ -253,16 +250,17 @@ class Account:
         from gpu_arbiter import _cuda
 
         try:
-            while (kind := chores.get()["type"]) != "goodbye":
+            while (chore := self._next(chores))["type"] != "goodbye":
                 with self._lock:
-                    if kind == "recall":
+                    if chore["type"] == "survey":
+                        self._send_peaks()
+                        connection.send({"type": "surveyed", **self._cap.survey()})
+                    elif chore["type"] == "recall" or self._linger_left_s() == 0:
+                        self._linger_s = chore.get("lingerMs", self._linger_s * 1000) / 1000
                         _cuda.free_during_captures()
                         for free_memory in on_recall:
                             free_memory()
                         self._report()
-                    else:
-                        self._send_peaks()
-                        connection.send({"type": "surveyed", **self._cap.survey()})
         finally:
             with self._lock:
                 self._disconnect(connection)
@@ -272,6 +270,18 @@ class Account:
                     )
             connection.hang_up()
 
+    def _next(self, chores: queue.SimpleQueue[Message]) -> Message:
+        try:
+            return chores.get(timeout=self._linger_left_s())
+        except queue.Empty:
+            return {"type": "left"}
+
+    def _linger_left_s(self) -> float | None:
+        """How long until a recalled lease that has ended must be given up, if there is one."""
+        if not self._recalled or not self._left_bytes:
+            return None
+        return max(0.0, self._left_at + self._linger_s - time.monotonic())
+
     def _disconnect(self, connection: Connection) -> None:
         if connection is self._connection:
             self._connection = self._token = None
@@ -279,10 +289,13 @@ class Account:
     def _report(self) -> None:
         if self._request and self._request.abandoned and self._request.answer:
             self._request = None
-        self._recalled = self._inside_bytes > 0 or bool(self._request and self._request.answer)
+        if time.monotonic() >= self._left_at + self._linger_s:
+            self._left_bytes = 0
+        unread = bool(self._request and self._request.answer)
+        self._recalled = self._inside_bytes + self._left_bytes > 0 or unread
         # A library may refuse, as PyTorch does during a graph capture. The recall will be repeated.
         with contextlib.suppress(Exception):
-            self._cap.trim()
+            self._cap.trim(self._left_bytes)
         try:
             ticket = task.current_ticket()
         except ArbiterUnavailableError:
@@ -291,7 +304,8 @@ class Account:
             type="report",
             token=ticket and ticket.token,
             waiting=self._request is not None,
-            parked=bool(_waiting) or task.parked(),
+            # A holder that waits may be waiting for a thread that is held back.
+            parked=threads.parked() and not (self._inside_bytes and self._line.end_spell()),
         )
 
     def _send_peaks(self) -> None:
@@ -302,7 +316,7 @@ class Account:
                 self._connection.send({"type": "peak", "name": name, **figures})
 
     def _send(self, **message: object) -> None:
-        self._grant_bytes = self._inside_bytes
+        self._grant_bytes = self._inside_bytes + self._left_bytes
         if self._connection is not None:
             held, live = self._cap.usage()
-            self._connection.send(dict(message, inside=self._inside_bytes, held=held, live=live))
+            self._connection.send(dict(message, inside=self._grant_bytes, held=held, live=live))

@@ -12,6 +12,7 @@ import resource
 import sys
 from collections.abc import Iterator
 
+from gpu_arbiter._errors import GpuLeaseError, LeaseTooLargeError
 from gpu_arbiter._worker.gpus import LocalGpu
 from gpu_arbiter.allocators import Block
 from gpu_arbiter.allocators.base import MIB
@@ -46,6 +47,26 @@ def explain(error: Exception, name: str, block: Block, gpu: LocalGpu) -> None:
         if not ran_out(error):
             _name_lease(error, name, block, gpu)
     add_likely_causes(error)
+
+
+def explain_entry(error: Exception, nested: bool) -> None:
+    """For an error on entering a lease, inside other leases of its thread if it is ``nested``."""
+    if not isinstance(error, GpuLeaseError):
+        add_likely_causes(error)
+    elif isinstance(error, LeaseTooLargeError) and nested and _in_event_loop():
+        set_message(
+            error,
+            f"{error}\n  If the open leases are other coroutines', this one cannot wait for them: "
+            "that would block the event loop on which they run. Limit the coroutines with an "
+            "asyncio.Semaphore, or run each block with asyncio.to_thread.",
+        )
+
+
+def _in_event_loop() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    with contextlib.suppress(RuntimeError):
+        return bool(asyncio and asyncio.get_running_loop())
+    return False
 
 
 def ran_out(error: BaseException) -> bool:

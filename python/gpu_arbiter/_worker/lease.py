@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import threading
 
-from gpu_arbiter._errors import GpuLeaseError, NoGpuError
-from gpu_arbiter._worker import gpus
+from gpu_arbiter._errors import NoGpuError
+from gpu_arbiter._worker import gpus, threads
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.gpus import LocalGpu
 from gpu_arbiter.allocators import Block
@@ -92,12 +92,12 @@ def open_lease(
     try:
         block = gpu.enter(size, name, timeout, _nested_bytes)
     except Exception as error:
-        if not isinstance(error, GpuLeaseError):
-            from gpu_arbiter._worker.diagnosis import add_likely_causes
+        from gpu_arbiter._worker.diagnosis import explain_entry
 
-            add_likely_causes(error)
+        explain_entry(error, nested=_nested_bytes(gpu) > 0)
         raise
     _open.append(opened := OpenLease(name, block, gpu))
+    threads.holders.append(opened.thread)
     return opened
 
 
@@ -105,6 +105,7 @@ def close_lease(opened: OpenLease, error: BaseException | None) -> None:
     if opened not in _open:  # It was opened before a fork.
         return
     _open.remove(opened)
+    threads.holders.remove(opened.thread)
     try:
         if isinstance(error, Exception):
             from gpu_arbiter._worker.diagnosis import explain

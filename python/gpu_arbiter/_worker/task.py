@@ -6,8 +6,6 @@ import functools
 import json
 import os
 import sys
-import threading
-from types import FrameType
 from typing import NamedTuple
 
 from gpu_arbiter._errors import ArbiterUnavailableError
@@ -73,25 +71,3 @@ def spark_is_running() -> bool:
     context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
     driver = getattr(context, "_active_spark_context", None) is not None
     return driver or "PYTHON_WORKER_FACTORY_SECRET" in os.environ
-
-
-def parked() -> bool:
-    """Whether another thread is in PySpark's own code, reading input or writing output.
-
-    A worker that is parked and uses no CPU waits on its task. One that sleeps in a UDF, or waits
-    for a GPU or a server, will go on by itself.
-    """
-    frames = sys._current_frames()
-    # This frame would refer to itself, and the cycle would keep every UDF's arrays alive.
-    del frames[threading.get_ident()]
-    return "pyspark" in map(_package, frames.values())
-
-
-def _package(frame: FrameType | None) -> str:
-    """The package whose code is running, looking through the I/O libraries that it calls."""
-    while frame is not None:
-        package: str = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("socket", "pyarrow"):
-            return package
-        frame = frame.f_back
-    return ""

@@ -79,7 +79,7 @@ class Cap:
                 self._note_peak()
             block = Block(size_bytes)
             leased_bytes = self.leased_bytes + size_bytes
-            limit_bytes = leased_bytes and max(1, leased_bytes + self.beside_bytes)
+            limit_bytes = self._limit_for(leased_bytes)
             self._share(limit_bytes)
             self._blocks.append(block)
             self.leased_bytes = leased_bytes
@@ -114,7 +114,7 @@ class Cap:
             self._note_peak()
             self._blocks.remove(block)
             self.leased_bytes -= block.size_bytes
-            self.limit_bytes = self.leased_bytes and max(1, self.leased_bytes + self.beside_bytes)
+            self.limit_bytes = self._limit_for(self.leased_bytes)
             self._share(self.limit_bytes)
 
     def make_way(self, size_bytes: int) -> tuple[int, int]:
@@ -143,10 +143,10 @@ class Cap:
             held, live = self.usage()
             return (live, held - live) if held > leased_bytes else (0, 0)
 
-    def trim(self) -> None:
-        """Gives back caches that the open leases do not cover."""
+    def trim(self, lingering_bytes: int = 0) -> None:
+        """Gives back caches that the open leases, and one that lingers, do not cover."""
         with self.lock:
-            if self.held_bytes() > self.limit_bytes:
+            if self.held_bytes() > self._limit_for(self.leased_bytes + lingering_bytes):
                 self._flush()
             if self._blocks and sum(self._limits.values()) > self.limit_bytes:
                 self._share(self.limit_bytes)
@@ -202,6 +202,9 @@ class Cap:
         self._blocks = []
         self._limits = {}
         self.leased_bytes = self.limit_bytes = self.beside_bytes = 0
+
+    def _limit_for(self, leased_bytes: int) -> int:
+        return leased_bytes and max(1, leased_bytes + self.beside_bytes)
 
     def _attach(self, module: ModuleType) -> None:
         assert self._device is not None

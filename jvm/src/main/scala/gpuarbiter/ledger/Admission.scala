@@ -1,7 +1,5 @@
 package gpuarbiter.ledger
 
-import gpuarbiter.ledger.Timing._
-
 /**
  * Chooses the next request to grant. A worker is *warm* once it has a CUDA context, and a request
  * is *cold* if granting it would add a task's first context to the card.
@@ -11,17 +9,18 @@ private[ledger] final class Admission(capacity: Capacity) {
 
   private val candidates = state.waiting.toList.filterNot { r =>
     // With pids hidden, the card shows what strangers hold only once our contexts are off it.
-    state.doomed(r.task) || !r.worker.warm && state.elapsedMs(
-      state.testingStrangersMs) < state.timing.preemptMs
+    val testing = state.elapsedMs(state.testingStrangersMs) < state.timing.preemptMs
+    state.doomed(r.task) || testing && !r.worker.warm
   }
 
+  private val banker = new Banker(capacity)
+
   /**
-   * The oldest request that other stages have passed for too long. One for which a task was
-   * preempted counts too, or that task's next attempt would take the memory back.
+   * Others may take only what this request does not need. Nothing is gained if a cold request
+   * displaces a worker that does the same work, so one of the usual size is first only if it starves.
    */
-  val starving: Option[Request] = candidates.find { r =>
-    val overdue = r.passedOver && state.elapsedMs(r.sinceMs) >= state.timing.starvationMs
-    (overdue || r.preemptedFor) && !capacity.excludedByStrangers(r)
+  val first: Option[Request] = candidates.find { r =>
+    (!cold(r) || unusual(r) || starving(r)) && capacity.withinReach(r)
   }
 
   def next: Option[Request] = fitting.find(r => !capacity.awaitsLoan(r) && admits(r))
@@ -31,25 +30,58 @@ private[ledger] final class Admission(capacity: Capacity) {
     if (state.split.lends) fitting.find(r => capacity.awaitsLoan(r) && admits(r)) else None
 
   private def admits(r: Request): Boolean = yieldsToRapids(r) && (r.waived || {
-    yieldsToStarving(r) && (!cold(r) || leavesReleasedMemory(r) && leavesRoomForLargest(r)) &&
-    leavesAWayToFinish(r) && leavesRapidsHalf(r)
+    (first.contains(r) || leavesRoomForFirst(r) && leavesRoomForUsual(r)) && banker.allows(r) &&
+    leavesRapidsHalf(r)
   })
 
-  /** Order: tasks inside a block, the starving, warm workers, cold ones; within each, by age. */
+  /** Order: tasks that hold memory, the first, warm workers, cold ones; within each, by age. */
   def fitting: List[Request] = candidates.filter(capacity.fits).sortBy { r =>
-    if (capacity.groupOf(r).inside) 0 else if (starving.contains(r)) 1 else if (cold(r)) 3 else 2
+    if (capacity.midway(r)) 0 else if (first.contains(r)) 1 else if (cold(r)) 3 else 2
   }
 
-  private def cold(r: Request): Boolean =
-    capacity.groupOf(r).chargeBytes == 0 && !starving.contains(r)
+  private def cold(r: Request): Boolean = capacity.groupOf(r).chargeBytes == 0
+
+  private def unusual(r: Request): Boolean = {
+    val usualBytes = r.task.stage.needs.largestBytes
+    usualBytes > 0 && r.task.needs.largestBytes > usualBytes
+  }
+
+  private def starving(r: Request): Boolean = r.preemptedFor ||
+    r.ask.timeoutMs.exists(state.elapsedMs(r.sinceMs) >= _ / 2) ||
+    state.elapsedMs(r.sinceMs) >= state.timing.starvationMs &&
+    capacity.workers.exists(_.lease.exists(_.stageId != r.owner.stageId))
 
   /**
-   * While a request starves, no other task may enter a block. But if contexts and models alone keep
-   * it out, that frees nothing. Then warm workers go on, so that their tasks end and they can close.
+   * The first request must fit once the blocks that began before it have ended. Warm workers may
+   * ignore that for one round of the slots, which packs the card better. They also go on while
+   * contexts and models alone keep it out, so that their tasks end and they can be closed.
    */
-  private def yieldsToStarving(r: Request): Boolean = starving.forall { s =>
-    r == s || capacity.groupOf(r).inside || !cold(r) && capacity.excludedByFloors(s)
+  private def leavesRoomForFirst(r: Request): Boolean = first.forall { f =>
+    def patient = f.passes < f.task.info.slots && !starving(f) || capacity.excludedByFloors(f)
+    def stayingBytes = capacity.workers.filter(w => w != f.worker && w != r.worker).map { w =>
+      if (w.grantedMs > f.sinceMs) w.chargeBytes else w.floorBytes
+    }
+    capacity.midway(r) && !pauses(r, f) || !cold(r) && patient ||
+    stayingBytes.sum + capacity.needBytes(r) + capacity.needBytes(f) <= state.capacityBytes
   }
+
+  /**
+   * Threads whose blocks overlap would never let go. But a lease may be waiting for another thread's,
+   * so that one pauses only in spells: from 1 s to 2 s of the first's wait, 4 to 8, 16 to 32 and so on.
+   */
+  private def pauses(r: Request, f: Request): Boolean =
+    r.worker.grantBytes > 0 && r.ask.nestedBytes == 0 && !r.worker.parked &&
+      BigInt(state.elapsedMs(f.sinceMs) / 1000).bitLength % 2 == 1
+
+  /** A context stays until its worker exits, so it must leave room for what its stage often needs. */
+  private def leavesRoomForUsual(r: Request): Boolean = !cold(r) || {
+    val roomBytes = state.capacityBytes - r.worker.contextBytes
+    r.task.stage.needs.largestBytes.min(roomBytes) <=
+      roomBytes - capacity.floorBytes + mostResidentBytes
+  }
+
+  /** A lease counts the model that its worker already holds. */
+  private lazy val mostResidentBytes = capacity.workers.map(_.residentBytes).max
 
   /** While RAPIDS waits for the loan to come back, no task may enter a block. */
   private def yieldsToRapids(r: Request): Boolean =
@@ -67,72 +99,5 @@ private[ledger] final class Admission(capacity: Capacity) {
       else capacity.workers.filter(w => w != r.worker && w.task.isDefined).map(_.floorBytes).sum
     capacity.cautiousBytes(r) + sparedBytes <= capacity.freeBytes || r.ask.size.whole ||
     group.inside || capacity.needBytes(r) + stayingBytes + sparedBytes > state.capacityBytes
-  }
-
-  /** Memory just released is left for its worker, which may ask again and needs no new context. */
-  private def leavesReleasedMemory(r: Request): Boolean =
-    capacity.extraBytes(r) + releasedBytes <= capacity.freeBytes
-
-  private lazy val releasedBytes = capacity.workers.collect {
-    case w if state.elapsedMs(w.releasedMs) < GraceMs =>
-      (w.releasedFromBytes - w.chargeBytes).max(0)
-  }.sum
-
-  /** A context stays until its worker exits, so it must leave room for the largest request. */
-  private def leavesRoomForLargest(r: Request): Boolean =
-    capacity.floorBytes + r.worker.contextBytes + largestBytes <= state.capacityBytes
-
-  /** The running stages' largest request, less the most that a worker already holds towards it. */
-  private lazy val largestBytes = {
-    val running = state.stages.values.filter { stage =>
-      stage.runningTasks > 0 || state.elapsedMs(stage.endedMs) < GraceMs
-    }
-    val largest = running.map(_.largestBytes).foldLeft(0L)(_ max _)
-    largest
-      .min(state.capacityBytes - state.split.contextBytes) - capacity.workers
-      .map(_.residentBytes)
-      .max
-  }
-
-  /**
-   * The banker's rule: a grant must leave every holder a way to reach its stage's claim. Claims are
-   * learned as tasks run, so there may be no such way already. Holders may then go on, since they
-   * might finish below their claim, but no other task joins them.
-   */
-  private def leavesAWayToFinish(r: Request): Boolean =
-    safe(Some(r)) || capacity.groupOf(r).inside && !safe(None)
-
-  /** Can every holder reach its claim in some order, with no context or model coming back? */
-  private def safe(granting: Option[Request]): Boolean = {
-    val joining = granting.map(capacity.groupOf)
-    val newContextBytes = granting.filterNot(_.worker.warm).fold(0L)(_.worker.contextBytes)
-    val debts = (claimants ++ joining).distinct.map { group =>
-      val joins = joining.contains(group)
-      val charge =
-        group.chargeBytes + granting.filter(_ => joins).fold(0L)(capacity.extraBytes(_).max(0))
-      val floor = group.floorBytes + (if (joins) newContextBytes else 0)
-      Admission.Debt(group.claimBytes - charge, charge - floor)
-    }
-    Admission.payable(debts, state.capacityBytes - capacity.floorBytes - newContextBytes)
-  }
-
-  private lazy val claimants = capacity.groups.filter(p => p.inside && p.claimBytes > p.chargeBytes)
-}
-
-private[ledger] object Admission {
-
-  /** A holder may want `needBytes` more before it gives back `returnsBytes`. */
-  private final case class Debt(needBytes: Long, returnsBytes: Long)
-
-  /** A claim above `roomBytes` is taken to mean all of it: its holder runs alone. */
-  private def payable(debts: List[Debt], roomBytes: Long): Boolean = {
-    val open = debts.filter(_.needBytes > 0)
-    var availableBytes = roomBytes - open.map(_.returnsBytes).sum
-    open.map(d => d.copy(d.needBytes.min(roomBytes - d.returnsBytes))).sortBy(_.needBytes).forall {
-      d =>
-        val finishes = d.needBytes <= availableBytes
-        availableBytes += d.returnsBytes
-        finishes
-    }
   }
 }

@@ -45,6 +45,12 @@ private[ledger] final class Capacity(val state: LedgerState) {
   def siblings(request: Request): List[Worker] =
     groupOf(request).workers.filter(w => w != request.worker && taskOf(w).contains(request.task))
 
+  /** The worker has a lease open, or still has arrays that its task made in one. */
+  def holds(w: Worker): Boolean = w.grantBytes > 0 || w.takenBytes > state.noiseBytes
+
+  /** The request's task cannot release what it holds until it has been granted more. */
+  def midway(request: Request): Boolean = groupOf(request).inside || request.grows
+
   private val termsByRequest = mutable.HashMap.empty[Request, Terms]
 
   def terms(request: Request): Terms =
@@ -71,7 +77,7 @@ private[ledger] final class Capacity(val state: LedgerState) {
    * they say, and that the first contexts on this card are no larger than their charge.
    */
   def awaitsReading(request: Request): Boolean = {
-    val unread = workers.filter(w => w != request.worker || w.unrelated(request))
+    val unread = workers.filter(w => w != request.worker || w.unreadBeside(request))
     val unreadBytes = unread.map(_.unreadBytes).sum + state.departedBytes
     cautiousBytes(request) + unreadBytes > freeBytes - state.unlentBytes ||
     terms(request).provisional
@@ -90,12 +96,21 @@ private[ledger] final class Capacity(val state: LedgerState) {
   }
 
   /** Contexts and models leave no room for it, even with every block ended. */
-  def excludedByFloors(request: Request): Boolean =
-    floorBytes - request.worker.floorBytes + needBytes(request) > state.capacityBytes
+  def excludedByFloors(request: Request): Boolean = excessFloorBytes(request) > 0
+
+  def excessFloorBytes(request: Request): Long =
+    floorBytes - request.worker.floorBytes + needBytes(request) - state.capacityBytes
+
+  /** It would fit if all other workers exited. */
+  def withinReach(request: Request): Boolean = terms(request).leastBytes <= state.capacityBytes
+
+  /** It can never fit beside a lease that another thread of its worker has open. */
+  def excludedByThread(request: Request): Boolean =
+    !request.worker.blocked && terms(request).leastBytes > state.ceilingBytes
 
   /** Processes that hold no lease leave no room for it, whatever the holders do. */
   def excludedByStrangers(request: Request): Boolean =
-    terms(request).leastBytes > state.capacityBytes
+    !withinReach(request) && !excludedByThread(request)
 
   /**
    * With pids hidden, a stranger that leaves while our workers hold unseen memory is still
@@ -104,7 +119,7 @@ private[ledger] final class Capacity(val state: LedgerState) {
   lazy val strangersInDoubt: Boolean = state.pidsHidden && state.shortfallBytes > 0 && {
     state.elapsedMs(state.testingStrangersMs) < state.timing.quietMs || state.waiting.exists { r =>
       state.elapsedMs(r.sinceMs) >= state.timing.starvationMs &&
-      leastBytes(groupOf(r)) > state.capacityBytes
+      leastBytes(groupOf(r)) > state.capacityBytes - r.withheldBytes
     }
   }
 

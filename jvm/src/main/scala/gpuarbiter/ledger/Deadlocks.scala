@@ -105,11 +105,11 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
   }
 
   private def isStuck(group: TaskGroup): Boolean = {
-    val waits = group.requests.exists(r => state.elapsedMs(r.sinceMs) >= state.timing.quietMs) ||
+    def quiet(sinceMs: Long) = state.elapsedMs(sinceMs) >= state.timing.quietMs
+    val waits = group.requests.exists(r => quiet(r.sinceMs)) ||
       group.tasks.exists(t => state.blockedElsewhere(t.info.id))
     // A barrier task may spin in NCCL for as long as its peer waits.
-    def still(w: Worker) = group.barrier || w.blocked ||
-      (w.parked || w.request.isDefined) && state.elapsedMs(w.activeMs) >= state.timing.quietMs
+    def still(w: Worker) = group.barrier || w.still(quiet)
     waits && !group.tasks.exists(state.doomed) && group.workers.forall(w => w.confirmed && still(w))
   }
 

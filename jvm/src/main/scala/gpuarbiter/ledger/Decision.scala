@@ -21,8 +21,12 @@ object Decision {
 
   final case class Refuse(pid: Int, askId: Long, refusal: Refusal, message: String) extends Decision
 
-  /** Have the worker empty its caches and report: now, and as it leaves each open block. */
-  final case class Recall(pid: Int) extends Decision
+  /**
+   * Have the worker empty its caches and report: now, and as it leaves each open block.
+   *
+   * @param lingerMs how long a block that has ended still counts as open, in case another follows
+   */
+  final case class Recall(pid: Int, lingerMs: Long = 0) extends Decision
 
   /** Have Spark close the worker, if it is idle. */
   final case class Retire(pid: Int) extends Decision

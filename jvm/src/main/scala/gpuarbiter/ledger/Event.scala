@@ -44,7 +44,7 @@ final case class Ask(
 /**
  * A worker's word on its memory. By giving it, the worker gives up all but `insideBytes` of its grant.
  *
- * @param insideBytes the sum of its open leases
+ * @param insideBytes the sum of its open leases, and of one that lingers
  * @param heldBytes what its allocators have on the device
  * @param liveBytes the part of that which is not cache
  */
@@ -78,7 +78,7 @@ object Event {
    *
    * @param taskId the task that the worker is running, which may have taken no lease
    * @param waiting the worker has yet to read the answer to its request
-   * @param parked the worker is blocked on Spark, reading input or writing output
+   * @param parked it waits for Spark or for a lease, and so does each thread with a lease open
    */
   final case class Reported(
       pid: Int,

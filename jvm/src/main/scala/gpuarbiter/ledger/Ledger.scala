@@ -128,14 +128,15 @@ final class Ledger(
       // Nor is anything reclaimed for one whose loan comes promptly.
       case _ if borrower.exists(r => state.elapsedMs(r.sinceMs) < Timing.GraceMs) =>
       case _ =>
-        reclaim(capacity, admission.starving)
+        reclaim(capacity, admission.first)
         if (tick) new Deadlocks(capacity).remedy.foreach(resolve(capacity, _))
     }
   }
 
-  private def reclaim(capacity: Capacity, starving: Option[Request]): Unit = {
-    Reclaim.recalls(state).foreach(transitions.recall)
-    Reclaim.retiree(capacity, starving).foreach(transitions.retire)
+  private def reclaim(capacity: Capacity, first: Option[Request]): Unit = {
+    for ((worker, lingerMs) <- Reclaim.recalls(capacity, first))
+      transitions.recall(worker, lingerMs)
+    Reclaim.retiree(capacity, first).foreach(transitions.retire)
     Reclaim.unleasedRetiree(capacity).foreach(transitions.retireUnleased)
   }
 
@@ -150,18 +151,18 @@ final class Ledger(
     else if (tick)
       loans.holderToPreempt.fold(transitions.advise(advice))(transitions.preemptForLoan)
     if (state.rapidsWantsMemory) reclaim(capacity, None)
-    else Reclaim.idleRecalls(state).foreach(transitions.recall)
+    else Reclaim.idleRecalls(state).foreach(transitions.recall(_, 0))
   }
 
   /**
    * Refuses the request if its time is up. `stallTimeout` restarts whenever a holder works. It does
-   * not for a barrier task, whose peers spin while they wait, nor if strangers keep the request out.
+   * not for a barrier task, whose peers spin while they wait, nor while strangers keep the request out.
    */
   private def expire(capacity: Capacity, r: Request, readingDue: Boolean): Boolean = {
     val graceMs = if (readingDue && capacity.fits(r)) Timing.ReadingMs else 0
     val waitedMs = state.elapsedMs(r.sinceMs) - graceMs
     def stalled = state.elapsedMs(state.progressMs) >= stallTimeoutMs || r.task.barrier ||
-      state.capacityBytes < state.ceilingBytes && capacity.excludedByStrangers(r)
+      state.elapsedMs(r.hadRoomMs) >= stallTimeoutMs && capacity.excludedByStrangers(r)
     val message =
       if (r.ask.timeoutMs.exists(waitedMs >= _)) Some(wording(capacity).timedOut(r))
       else if (waitedMs >= stallTimeoutMs && stalled) Some(wording(capacity).stalled(r))

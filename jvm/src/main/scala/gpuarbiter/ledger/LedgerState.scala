@@ -10,14 +10,12 @@ private[ledger] final class Stage(val strangerBytesAtStart: Long) {
   var runningTasks = 0
   var endedMs: Long = Never
 
-  /** The most that one worker has needed. */
-  var largestBytes = 0L
+  /** The latest of its tasks to have had a grant, newest first, and what they have needed. */
+  var recent = List.empty[Task]
+  var needs: Needs = Needs()
 
   /** The least that one worker has needed. */
   var smallestBytes: Long = Long.MaxValue
-
-  /** The most that one task has needed in overlapping leases, contexts included. */
-  var claimBytes = 0L
 }
 
 private[ledger] final class Task(val info: TaskInfo, val stage: Stage) {
@@ -26,6 +24,7 @@ private[ledger] final class Task(val info: TaskInfo, val stage: Stage) {
 
   /** What its latest request needed, context included. */
   var askedBytes = 0L
+  var needs: Needs = Needs()
 
   /** One of its leases had to count what others left in the worker. */
   var cramped = false
@@ -49,8 +48,14 @@ private[ledger] final class Request(
     val ask: Ask,
     val sinceMs: Long) {
 
-  /** A younger request of another stage has been granted. */
-  var passedOver = false
+  /** It is its task's largest yet, and the task still has arrays from an earlier lease. */
+  var grows = false
+
+  /** How many younger requests have been granted. */
+  var passes = 0
+
+  /** When processes that hold no lease last left room for it. */
+  var hadRoomMs: Long = sinceMs
 
   /** It was in a deadlock for which a task was preempted. */
   var preemptedFor = false

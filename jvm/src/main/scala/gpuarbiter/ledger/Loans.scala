@@ -102,7 +102,7 @@ private[ledger] final class Loans(capacity: Capacity) {
     val quietMs = if (patient) state.timing.starvationMs else state.timing.quietMs
     def quiet(activeMs: Long) = state.elapsedMs(activeMs) >= quietMs
     def still(w: Worker) =
-      w.request.fold(w.parked)(r => quiet(r.sinceMs)) && (w.blocked || quiet(w.activeMs))
+      w.request.forall(r => quiet(r.sinceMs)) && w.still(quiet)
     group.barrier && group.requests.exists(r => quiet(r.sinceMs)) ||
     group.tasks.forall(task => !state.doomed(task) && quiet(task.activeMs)) &&
     group.workers.forall(w => w.confirmed && still(w))

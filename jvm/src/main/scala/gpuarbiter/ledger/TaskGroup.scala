@@ -9,5 +9,11 @@ private[ledger] final class TaskGroup(val workers: List[Worker], val tasks: List
 
   def info: TaskInfo = tasks.head.info
   def barrier: Boolean = tasks.head.barrier
-  def claimBytes: Long = tasks.head.stage.claimBytes * info.barrierTasks.max(1)
+
+  /** Each task of a barrier stage is taken to need as much as any, and to hold on to all of it. */
+  lazy val needs: Needs = {
+    val each = tasks.map(_.needs).foldLeft(tasks.head.stage.needs)(_ max _)
+    val allBytes = each.claimBytes * info.barrierTasks
+    if (barrier) each.copy(claimBytes = allBytes, heldBytes = allBytes) else each
+  }
 }

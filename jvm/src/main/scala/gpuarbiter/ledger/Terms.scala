@@ -22,7 +22,7 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
   private lazy val roomBytes = {
     // A sibling's grant may be unused: only its recall tells.
     val siblings =
-      capacity.siblings(request).map(w => if (w.confirmed) w.chargeBytes else w.floorBytes)
+      capacity.siblings(request).map(w => if (w.exact) w.chargeBytes else w.floorBytes)
     val rapidsBytes = (if (ask.size == Size.All) state.sparedBytes(_.besideAllBytes) else 0L)
       .max(request.withheldBytes)
     room(state.capacityBytes - rapidsBytes - capacity.queuedBarrierBytes(request)) - siblings.sum
@@ -96,9 +96,14 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
   /** What the worker needs of Python's part. */
   def needBytes: Long = leastBytes + besideBytes + reserveBytes
 
-  /** Others' unseen memory that the lease has to count. A little is only a context. */
-  private def unseenInsideBytes =
-    if (othersUnseenBytes > worker.contextBytes) (othersUnseenBytes - reserveBytes).max(0) else 0
+  /**
+   * Others' unseen memory that the lease has to count. A little is only a context, unless pids are
+   * hidden and the rest of it may be passing for a stranger's.
+   */
+  private def unseenInsideBytes = {
+    val littleBytes = if (state.pidsHidden && state.shortfallBytes > 0) 0 else worker.contextBytes
+    if (othersUnseenBytes > littleBytes) (othersUnseenBytes - reserveBytes).max(0) else 0
+  }
 
   /** All that others left that the lease has to count. */
   def crampedBytes: Long = others.cappedBytes - othersBesideBytes + unseenInsideBytes

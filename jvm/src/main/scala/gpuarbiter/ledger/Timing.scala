@@ -5,7 +5,7 @@ package gpuarbiter.ledger
  *
  * @param quietMs how long a waiting task must show no work before it counts as stuck
  * @param preemptMs how long Spark has to kill a preempted task before it counts as running again
- * @param starvationMs how long other stages may pass a request, or unlisted strangers keep it out
+ * @param starvationMs how long other stages, or unlisted strangers, may keep a cold request out
  * @param stageMemoryMs how long a stage's claim outlives its tasks, and an overrun its last sighting
  */
 final case class Timing(
@@ -26,8 +26,12 @@ object Timing {
       ms("stageMemoryMs", usual.stageMemoryMs))
   }
 
-  /** How long a worker has to ask again for memory that it released, or to get its next task. */
+  /** How long a worker has to come back for its memory before a cold request gets it. */
   val GraceMs = 250L
+
+  /** The same before a warm request gets it, and for how long it can go on coming back. */
+  val LingerMs = 20L
+  val TurnMs = 5000L
 
   /** How long a task that has started has to take an idle worker. */
   val TaskStartMs = 2000L

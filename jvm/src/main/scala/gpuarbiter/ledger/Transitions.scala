@@ -51,7 +51,9 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         loan.spilledMs = nowMs
       case RapidsShort(shortages) => hearShortages(shortages)
       case LendingEnded => endLending()
-      case Tick => forgetOldStages()
+      case Tick =>
+        forgetOldStages()
+        noteRoom()
     }
   }
 
@@ -133,6 +135,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
       case Some(task) =>
         assign(worker, Some(task))
         believe(worker, usage)
+        if (!worker.grantedInTask) worker.inheritedBytes = worker.residentBytes
         if (worker.leaseName.isEmpty) worker.leaseName = ask.name
         val request = new Request(worker, task, ask, state.nowMs)
         worker.request = Some(request)
@@ -156,15 +159,34 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     } else if (allBytes > state.ceilingBytes) {
       refuse(request, Refusal.TooLarge, wording(capacity).tooLargeTogether(request, allBytes))
     } else {
-      val overlapping = capacity.siblings(request).filter(_.grantBytes > 0)
       task.askedBytes = ownBytes
-      task.stage.largestBytes = task.stage.largestBytes.max(worker.grantBytes + leaseBytes)
-      task.stage.smallestBytes = task.stage.smallestBytes.min(worker.grantBytes + leaseBytes)
-      if (task.barrier || worker.grantBytes > 0 || overlapping.nonEmpty) {
-        val claimBytes = capacity.needBytes(request) + overlapping.map(_.chargeBytes).sum
-        task.stage.claimBytes = task.stage.claimBytes.max(claimBytes)
+      learn(capacity, request)
+    }
+  }
+
+  /** A claim is what a task needs while it cannot let go: of an open lease, or of its arrays. */
+  private def learn(capacity: Capacity, request: Request): Unit = {
+    import request.{task, worker}
+    val sizeBytes = worker.grantBytes + capacity.leaseBytes(request)
+    val siblings = capacity.siblings(request).filter(capacity.holds)
+    val (inside, keeping) = (worker :: siblings).filter(capacity.holds).partition(_.grantBytes > 0)
+    val besideBytes = siblings.map(_.chargeBytes).sum
+    request.grows = keeping.nonEmpty && sizeBytes > task.needs.largestBytes
+    task.needs = task.needs.max {
+      if (!task.barrier && inside.isEmpty && !request.grows) Needs(sizeBytes)
+      else {
+        val heldBytes = if (worker.grantBytes > 0) worker.chargeBytes else worker.floorBytes
+        Needs(sizeBytes, capacity.needBytes(request) + besideBytes, heldBytes + besideBytes)
       }
     }
+    task.stage.smallestBytes = task.stage.smallestBytes.min(sizeBytes)
+    if (task.stage.recent.contains(task)) remember(task)
+  }
+
+  private def remember(task: Task): Unit = {
+    import task.stage
+    stage.recent = (task :: stage.recent.filter(_ != task)).take(Needs.RecentTasks)
+    stage.needs = Needs.of(stage.recent.map(_.needs))
   }
 
   def grant(capacity: Capacity, request: Request): Unit = {
@@ -173,11 +195,10 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     assert(!capacity.awaitsLoan(request), s"${request.ask} needs more than RAPIDS has lent")
     val terms = capacity.terms(request)
     val cramped = if (terms.cramped && !state.observing) Some(cramp(capacity, request)) else None
-    val unreadBytes = if (worker.unrelated(request)) worker.unreadBytes else 0
-    state.waiting.iterator.takeWhile(_ != request).foreach { older =>
-      older.passedOver ||= older.task.stage != request.task.stage
-    }
+    val unreadBytes = if (worker.unreadBeside(request)) worker.unreadBytes else 0
+    state.waiting.iterator.takeWhile(_ != request).foreach(_.passes += 1)
     close(request)
+    remember(request.task)
 
     worker.guess = terms.guess
     worker.warm = true
@@ -192,6 +213,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     }
 
     if (worker.lease.isEmpty) worker.firstGrantMs = state.nowMs
+    worker.grantedMs = state.nowMs
     worker.lease = Some(request.owner)
     worker.leaseName = request.ask.name
     worker.leaseBytes = worker.grantBytes
@@ -201,9 +223,17 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     worker.parked = false
     worker.activeMs = state.nowMs
     worker.recalledMs = Never
+    worker.lingerMs = 0
     state.contextsKnownMs = state.contextsKnownMs.orElse(Some(state.nowMs + FirstContextsMs))
     outbox.decide(
       Grant(worker.pid, request.ask.id, terms.leaseBytes, terms.capChangeBytes, cramped))
+  }
+
+  private def noteRoom(): Unit = {
+    lazy val capacity = new Capacity(state)
+    state.waiting
+      .filter(r => state.capacityBytes == state.ceilingBytes || !capacity.excludedByStrangers(r))
+      .foreach(_.hadRoomMs = state.nowMs)
   }
 
   def waive(request: Request): Unit = request.waived = true
@@ -273,11 +303,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
       if (!worker.leasesRead) chargeBytes
       else chargeBytes.min(worker.contextBytes + worker.heldBytes + worker.unseenBytes)
     val releases = usage.insideBytes < worker.grantBytes
-    if (releases) {
-      worker.releasedFromBytes = chargeBytes
-      worker.releasedMs = if (worker.task.isEmpty) worker.idleSinceMs else state.nowMs
-      worker.activeMs = state.nowMs
-    }
+    if (releases) worker.activeMs = state.nowMs
     if (releases || !worker.confirmed || usage.heldBytes != worker.heldBytes)
       worker.reportedMs = state.nowMs
     worker.confirmed = true
@@ -422,8 +448,10 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
   private def confirmByReading(w: Worker, answered: Boolean): Unit = {
     w.earlierChargeBytes = 0
     w.followsUnread = false
-    if (!w.open) w.residentBytes = w.holdings.bytes
-    if (!w.open && answered) w.leasesRead = true
+    if (!w.open && answered) {
+      w.residentBytes = w.holdings.bytes
+      w.leasesRead = true
+    }
   }
 
   /** With no more readings to come, workers are taken at their word. */
@@ -479,10 +507,11 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   // Getting memory back
 
-  def recall(worker: Worker): Unit = {
+  def recall(worker: Worker, lingerMs: Long): Unit = {
+    worker.lingerMs = lingerMs
     worker.recallUnanswered = true
     worker.recalledMs = state.nowMs
-    outbox.decide(Recall(worker.pid))
+    outbox.decide(Recall(worker.pid, lingerMs))
   }
 
   def retire(worker: Worker): Unit = {
@@ -496,9 +525,10 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
   }
 
   def preempt(victim: TaskGroup, deadlock: List[TaskGroup]): Unit = {
-    deadlock.filter(_ != victim).flatMap(_.requests).foreach(_.preemptedFor = true)
+    val holders = deadlock.filter(_.chargeBytes > 0)
+    holders.filter(_ != victim).flatMap(_.requests).foreach(_.preemptedFor = true)
     // A task that is in its own way may be charged for another job's overrun under the same name.
-    if (deadlock.count(_.chargeBytes > 0) == 1) state.overruns --= victim.workers.map(_.leaseName)
+    if (holders.size == 1) state.overruns --= victim.workers.map(_.leaseName)
     victim.tasks.foreach(_.preemptedMs = state.nowMs)
     outbox.decide(Preempt(victim.info.id, wording().preemption))
   }

@@ -23,10 +23,14 @@ private[ledger] final class Wording(capacity: Capacity, place: String) {
     val (who, fewer) =
       if (r.task.barrier) ("the tasks of its barrier stage", "run fewer of them on each GPU")
       else ("the overlapping leases of its task", "hold each lease for one batch at a time")
+    val chained =
+      if (r.task.barrier || capacity.siblings(r).isEmpty) ""
+      else
+        "\n  If a sort is between the UDFs, take the second one's lease once its first batch has come."
     message(
       s"${asked(r)}, but $who need ${mib(neededBytes)} MiB at once, contexts included, and Python " +
         s"has ${mib(split.pythonBytes)} MiB on $place:\n  ${split.arithmetic}.",
-      s"Ask for less, $fewer, or ${enlarge(neededBytes)}."
+      s"Ask for less, $fewer, or ${enlarge(neededBytes)}.$chained"
     )
   }
 
@@ -56,6 +60,8 @@ private[ledger] final class Wording(capacity: Capacity, place: String) {
   def stalled(r: Request): String = {
     val (why, remedy) =
       if (capacity.excludedByStrangers(r)) largestOutsider
+      else if (capacity.excludedByThread(r))
+        ("another thread of its worker kept its lease", "End that lease first")
       else if (notLent(r)) (NotLent, "Find out which RAPIDS tasks are stuck")
       else if (r.task.barrier) ("a barrier task waits no longer", "Run the stage on its own")
       else ("no holder worked or released memory", "Find out why the holders are stuck")

@@ -22,6 +22,7 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   /** A reading has shown memory in its capped libraries, so its context is there too. */
   var hasAllocated = false
   var firstGrantMs: Long = Never
+  var grantedMs: Long = Never
   var grantBytes = 0L
 
   /** Charged on top of a grant: see [[Terms]]. */
@@ -45,21 +46,25 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   /** What it had alive when last outside a block: a model, or a forgotten array. */
   var residentBytes = 0L
 
+  /** How much that was when its task first asked. */
+  var inheritedBytes = 0L
+
   /** When it last released memory or ended a task, and its highest charge since the last reading. */
   var changedMs: Long = Never
   var earlierChargeBytes = 0L
 
-  /** It has reported since its last grant, so `grantBytes` is the sum of its open leases. */
+  /** It has reported since its last grant, so `grantBytes` is the sum of the leases in use. */
   var confirmed = true
   var reportedMs: Long = Never
 
-  /** It is blocked on Spark, reading input or writing output. */
+  /** It waits for Spark or for a lease, and so does each thread that has a lease open. */
   var parked = false
   var activeMs: Long = Never
   var idleSinceMs: Long = Never
 
   var recallUnanswered = false
   var recalledMs: Long = Never
+  var lingerMs = 0L
   var retiredMs: Long = Never
 
   /** The task in which it was last seen, until that ends. */
@@ -69,13 +74,12 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   var survivals = 0
   var survivedMs: Long = Never
 
-  /** Its charge before it last gave up a grant, and when that was. */
-  var releasedFromBytes = 0L
-  var releasedMs: Long = Never
-
   /** The request has neither the stage nor the name of the latest lease. */
   def unrelated(request: Request): Boolean =
     lease.exists(l => l.stageId != request.owner.stageId && l.name != request.owner.name)
+
+  /** What it has released may still be on the card, and the request's lease would not count it. */
+  def unreadBeside(request: Request): Boolean = followsUnread || unrelated(request)
 
   def unseenBytes: Long = holdings.unseenBytes
 
@@ -103,6 +107,24 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   /** The part of its charge that only its exit is sure to give back. */
   def floorBytes: Long = chargeBytes.min(contextBytes + residentBytes)
 
+  /**
+   * The part of that which its task has added, and may well free as it ends. With pids hidden,
+   * unseen memory is only a guess, and a stage must learn no claim from it.
+   */
+  def takenBytes: Long = if (!grantedInTask) 0
+  else {
+    val knownBytes = if (listed) holdings.bytes else holdings.cappedBytes
+    (floorBytes - contextBytes - inheritedBytes).min(knownBytes).max(0)
+  }
+
+  def baseBytes: Long = floorBytes - takenBytes
+
+  /** Its grant is exactly its open leases: none lingers, and it owes no report. */
+  def exact: Boolean = confirmed && lingerMs == 0 && !recallUnanswered
+
   /** It waits in the thread that opened all its leases, so it can release nothing. */
   def blocked: Boolean = request.exists(_.ask.nestedBytes >= grantBytes)
+
+  /** None of its threads will release anything by itself. `quiet` says if a time is long past. */
+  def still(quiet: Long => Boolean): Boolean = blocked || parked && quiet(activeMs)
 }

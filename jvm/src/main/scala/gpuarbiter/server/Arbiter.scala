@@ -95,7 +95,7 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
       case grant: Decision.Grant => send(grant.pid, Protocol.grant(grant))
       case Decision.Refuse(pid, askId, refusal, message) =>
         send(pid, Protocol.refusal(askId, refusal.name, message))
-      case Decision.Recall(pid) => send(pid, Protocol.recall)
+      case Decision.Recall(pid, lingerMs) => send(pid, Protocol.recall(lingerMs))
       case Decision.Retire(pid) => reclaimer.retire(pid)
       case Decision.Preempt(taskId, reason) => reclaimer.preempt(taskId, reason)
       case forRapids: Decision.ForRapids => reclaimer.tellRapids(forRapids)

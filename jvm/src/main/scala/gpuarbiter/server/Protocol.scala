@@ -9,7 +9,7 @@ import gpuarbiter.ledger.{Ask, Decision, LeaseStats, Size, Usage}
 
 /** The JSON inside the frames, and the ticket that leads a worker here. See docs/protocol.md. */
 object Protocol {
-  val Version = 2
+  val Version = 3
 
   /** The task's local property that holds its ticket. */
   val TicketProperty = "gpuArbiter.ticket"
@@ -106,7 +106,7 @@ object Protocol {
   def refusal(askId: Long, error: String, message: String): Array[Byte] =
     encode(typed("refusal").put("id", askId).put("error", error).put("message", message))
 
-  val recall: Array[Byte] = encode(typed("recall"))
+  def recall(lingerMs: Long): Array[Byte] = encode(typed("recall").put("lingerMs", lingerMs))
 
   val survey: Array[Byte] = encode(typed("survey"))
 

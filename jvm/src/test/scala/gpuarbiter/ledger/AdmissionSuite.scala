@@ -130,20 +130,58 @@ class AdmissionSuite extends TimedSuite {
     assert(s.inside(2) == 8000)
   }
 
-  test("a cold worker starts only if the running stages' largest request would still fit") {
+  private def newcomersAfter(largeTasks: Int, stage: Int = 0): Set[Int] = {
     val s = new Script(slots = 8)
-    s.use(1, 8500)
+    for (task <- 11 to 10 + largeTasks) {
+      s.ask(1, 8500, task)
+      s.leave(1)
+      s.end(task)
+    }
     s.ask(1, 100)
-    s.pass(300)
+    Seq(2, 3).foreach(s.start(_, stage))
     Seq(2, 3).foreach(s.ask(_, 100))
-    assert(s.waiting == Set(3))
+    s.waiting
   }
 
-  private def streamPastLargeRequest(stage: Int, keptMb: Int): Script = {
+  test("a cold worker starts only if what its stage often needs would still fit") {
+    assert(newcomersAfter(largeTasks = 2) == Set(3))
+    assert(newcomersAfter(largeTasks = 1).isEmpty)
+    assert(newcomersAfter(largeTasks = 2, stage = 1).isEmpty)
+  }
+
+  test("a stage's claim is forgotten once its recent tasks have had none") {
+    def waitingAfter(tasks: Int) = {
+      val s = new Script
+      Seq(1, 1).foreach(s.ask(_, 4000))
+      Seq(1, 1).foreach(s.leave(_))
+      for (task <- 11 to 10 + tasks) {
+        s.ask(1, 4000, task)
+        s.leave(1)
+      }
+      Seq(1 -> 99, 2 -> 2).foreach { case (worker, task) => s.ask(worker, 4000, task) }
+      s.waiting
+    }
+    assert(waitingAfter(Needs.RecentTasks / 2) == Set(2) && waitingAfter(Needs.RecentTasks).isEmpty)
+  }
+
+  test("a warm request is passed for one round, and then only with memory that it does not need") {
+    val s = new Script(14000, slots = 4)
+    (1 to 4).foreach(s.use(_, 100))
+    s.ask(1, 6000)
+    s.ask(2, 9000)
+    for (_ <- 1 to 4) s.use(3, 3000)
+    s.ask(3, 3000)
+    s.ask(4, 2000)
+    assert(s.waiting == Set(2, 3))
+    s.leave(1)
+    assert(s.inside(2) == 9000)
+  }
+
+  private def streamPastLargeRequest(stage: Int, keptMb: Int, mb: Int = 7000): Script = {
     val s = new Script(slots = 3)
     Seq(1, 2).foreach(s.ask(_, 3000))
     s.start(3, stage)
-    s.ask(3, 7000)
+    s.ask(3, mb)
     for (_ <- 1 to 20; worker <- Seq(1, 2)) {
       s.pass(1000)
       if (s.inside(worker) > 0) {
@@ -159,8 +197,9 @@ class AdmissionSuite extends TimedSuite {
     assert(s.inside(3) == 7000 && s.ledger.snapshot.counters.waitMs < 33000)
   }
 
-  test("no starvation: a stage may pass its own requests") {
-    assert(streamPastLargeRequest(stage = 0, keptMb = 0).waiting == Set(3))
+  test("no starvation: a stage may pass its own cold requests, unless they are larger") {
+    assert(streamPastLargeRequest(stage = 0, keptMb = 0, mb = 3000).waiting == Set(3))
+    assert(streamPastLargeRequest(stage = 0, keptMb = 0).inside(3) == 7000)
   }
 
   test("no starvation: warm workers still pass while models alone exclude the request") {
@@ -169,6 +208,45 @@ class AdmissionSuite extends TimedSuite {
     s.leave(1, keptMb = 2000)
     s.end(1)
     assert(s.retired == List(1))
+  }
+
+  test("no starvation: a cold request gets a turn before its timeout") {
+    val s = new Script
+    s.ask(1, 6000)
+    s.ask(2, 6000, timeoutMs = Some(4000))
+    while (s.waiting == Set(2)) {
+      s.pass(100)
+      s.leave(1)
+      s.ask(1, 6000)
+    }
+    assert(s.inside(2) == 6000)
+  }
+
+  test("no starvation: threads whose blocks always overlap pause for the first request") {
+    val s = new Script
+    s.use(2, 100)
+    s.ask(1, 3000)
+    s.ask(2, 7000)
+    while (s.inside(2) == 0 && s.nowMs < 60000) {
+      if (!s.waiting(1)) s.askInAnotherThread(1, 3000)
+      s.pass(2500)
+      if (s.inside(1) > 0) s.leave(1)
+    }
+    assert(s.inside(2) == 7000 && s.nowMs <= 10000)
+  }
+
+  test("a thread that another thread's lease may be waiting for is only delayed") {
+    val s = new Script
+    s.use(2, 100)
+    s.ask(1, 3000)
+    s.ask(2, 7000)
+    s.working += 1
+    while (s.nowMs < 64000) {
+      if (!s.waiting(1)) s.askInAnotherThread(1, 3000)
+      s.pass(100)
+      if (s.inside(1) == 6000) s.leave(1)
+    }
+    assert(s.decisions.count(_.isInstanceOf[Decision.Grant]) > 320)
   }
 
   test("strangers come and go, and evict no lease") {

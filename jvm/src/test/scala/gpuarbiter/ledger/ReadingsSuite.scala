@@ -6,6 +6,20 @@ import gpuarbiter.budget.Sizes.{MiB, mib}
 
 /** A report can raise a charge. Only a reading of the card can lower it. */
 class ReadingsSuite extends TimedSuite {
+  test("what another job's lease may have left stays charged under a nested lease") {
+    val s = new Script(14000).follow()
+    s.udf(1, "native", fills = false)
+    s.use(1, 4000)
+    s.pass(4000)
+    s.ask(1, 4000)
+    s.leave(1)
+    s.end(1)
+    s.start(2, stage = 1)
+    s.udf(1, "nested")
+    Seq(1, 1).foreach(s.ask(_, 3000, task = 2))
+    assert(s.charged == 600 + 4000 + 6000)
+  }
+
   private def either(name: String)(body: Boolean => Any): Unit =
     for (hidden <- Seq(false, true))
       test(s"$name, with pids ${if (hidden) "hidden" else "shown"}")(body(hidden))

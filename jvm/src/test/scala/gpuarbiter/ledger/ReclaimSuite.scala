@@ -10,7 +10,34 @@ class ReclaimSuite extends TimedSuite {
     s.pass(60000)
     assert(s.charged == 8600 && s.decisions.size == 1)
     s.ask(2, 8000)
-    assert(s.charged == 600)
+    assert(s.inside(2) == 8000 && s.charged == 600 + 8600)
+  }
+
+  private def lingers(s: Script) =
+    s.decisions.toList.collect { case Decision.Recall(1, ms) => ms }.distinct
+
+  test("recall: a block lingers against a cold request, and for one turn against a warm one") {
+    val cold = new Script
+    Seq(1, 2).foreach(cold.ask(_, 8000))
+    cold.pass(10000)
+    assert(lingers(cold) == List(250))
+
+    val warm = new Script
+    warm.use(2, 100)
+    Seq(1, 2).foreach(warm.ask(_, 8000))
+    warm.pass(4950)
+    assert(lingers(warm) == List(20))
+    warm.pass(50)
+    assert(lingers(warm) == List(20, 0))
+  }
+
+  test("recall: no block lingers against a larger warm request, or one of its own task") {
+    val larger = new Script
+    larger.use(2, 100)
+    Seq(1 -> 4000, 2 -> 8000).foreach { case (worker, mb) => larger.ask(worker, mb) }
+    val chained = new Script
+    Seq(1, 2).foreach(chained.ask(_, 6000, task = 1))
+    assert(lingers(larger) == List(0) && lingers(chained) == List(0))
   }
 
   test("retire: only after 250 ms idle, and only as many as it takes") {
@@ -22,10 +49,10 @@ class ReclaimSuite extends TimedSuite {
     s.pass(200)
     assert(s.retired.isEmpty)
     s.pass(100)
-    assert(s.retired == List(1))
-    s.exit(1)
-    s.exit(2)
-    assert(s.retired == List(1, 2) && s.inside(7) == 7000)
+    assert(s.retired.size == 1)
+    s.exit(s.retired(0))
+    s.exit(s.retired(1))
+    assert(s.retired.size == 2 && s.inside(7) == 7000)
   }
 
   test("retire: only after 2 s while a task that may want the worker is starting") {
@@ -38,6 +65,31 @@ class ReclaimSuite extends TimedSuite {
     assert(s.retired.isEmpty)
     s.pass(50)
     assert(s.retired == List(1))
+  }
+
+  test("retire: not while another idle worker is about to give back enough") {
+    val s = new Script(slots = 3)
+    s.use(1, 100)
+    s.end(1)
+    s.ask(2, 6000)
+    s.ask(3, 6000)
+    s.pass(1000)
+    s.leave(2)
+    s.end(2)
+    s.pass(1000)
+    assert(s.inside(3) == 6000 && s.retired.isEmpty)
+  }
+
+  test("retire: not at once, for arrays that a worker had before it missed a survey") {
+    val s = new Script().follow()
+    s.use(2, 100)
+    s.ask(1, 6000)
+    s.ask(2, 6000)
+    s.pass(100)
+    s.stopped += 1
+    s.end(1)
+    s.pass(100)
+    assert(s.retired.isEmpty)
   }
 
   test("retire: not when the request waits for a block anyway") {
@@ -252,6 +304,19 @@ class ReclaimSuite extends TimedSuite {
     assert(s.refused.isEmpty)
     s.pass(50)
     assert(s.refused == List(2 -> Refusal.Timeout))
+  }
+
+  test("a thread that waits for another thread's lease does not blame strangers") {
+    val s = new Script(stallMs = 5000)
+    s.strangers(1000)
+    s.ask(1, 6000)
+    s.askInAnotherThread(1, 6000)
+    s.working += 1
+    s.pass(10000)
+    assert(s.refused.isEmpty)
+    s.working -= 1
+    s.pass(5100)
+    assert(s.refusals.map(_.message.contains("another thread of its worker")) == List(true))
   }
 
   test("stallTimeout counts from the last work of a holder or its task thread") {

@@ -39,8 +39,10 @@ class Script(
     var asking, recalled, warm = false
     var fills = true
     var name = ""
+    var lingerMs, leftBytes, leftMs = 0L
+    def lingers: Boolean = nowMs - leftMs < lingerMs
     def heldBytes: Long = (if (fills) leases.sum else 0).max(keptBytes)
-    def usage: Usage = Usage(leases.sum, heldBytes, heldBytes)
+    def usage: Usage = Usage(leases.sum + leftBytes, heldBytes, heldBytes)
   }
   private val clients = mutable.Map.empty[Int, Client]
   private var asks = 0L
@@ -52,19 +54,29 @@ class Script(
   def ask(worker: Int, mb: Int, task: Int = 0, timeoutMs: Option[Long] = None): Unit =
     askFor(worker, Size.Exactly(mb * MiB), task, timeoutMs)
 
-  def askFor(worker: Int, size: Size, task: Int = 0, timeoutMs: Option[Long] = None): Unit = {
+  /** The thread that asks has none of the worker's leases open. */
+  def askInAnotherThread(worker: Int, mb: Int): Unit =
+    askFor(worker, Size.Exactly(mb * MiB), nested = false)
+
+  def askFor(
+      worker: Int,
+      size: Size,
+      task: Int = 0,
+      timeoutMs: Option[Long] = None,
+      nested: Boolean = true): Unit = {
     val taskId = if (task == 0) worker else task
     val client = clients.getOrElseUpdate(worker, new Client)
     start(taskId)
     client.task = Some(taskId.toLong)
     client.asking = true
+    client.leftBytes = 0
     if (client.name.isEmpty) client.name = s"udf$worker"
     asks += 1
     submit(
       Asked(
         worker,
         taskId.toLong,
-        Ask(asks, client.name, size, client.leases.sum, timeoutMs),
+        Ask(asks, client.name, size, if (nested) client.leases.sum else 0, timeoutMs),
         client.usage))
   }
 
@@ -76,9 +88,12 @@ class Script(
   }
 
   def leave(worker: Int, keptMb: Int = 0): Unit = {
-    clients(worker).leases = clients(worker).leases.tail
-    clients(worker).keptBytes = keptMb * MiB
-    if (clients(worker).recalled) report(worker)
+    val client = clients(worker)
+    client.leftBytes = client.leases.head
+    client.leftMs = nowMs
+    client.leases = client.leases.tail
+    client.keptBytes = keptMb * MiB
+    if (client.recalled) report(worker)
   }
 
   /** A whole block, which leaves the worker warm. */
@@ -140,6 +155,7 @@ class Script(
   def pass(ms: Long): Unit = (1L to ms / 50).foreach { _ =>
     nowMs += (if (reading) 49 else 50)
     if (reading) read()
+    for ((pid, c) <- clients if c.recalled && c.leftBytes > 0 && !c.lingers) report(pid)
     working.foreach(pid => submit(WorkerUsedCpu(pid)))
     submit(Tick)
   }
@@ -164,13 +180,18 @@ class Script(
       case refuse: Decision.Refuse => clients(refuse.pid).asking = false
       case _ =>
     }
-    decided.collect { case Decision.Recall(pid) if !stopped(pid) => pid }.foreach(report)
+    decided.collect { case recall: Decision.Recall if !stopped(recall.pid) => recall }.foreach {
+      recall =>
+        clients(recall.pid).lingerMs = recall.lingerMs
+        report(recall.pid)
+    }
     decided.foreach(react)
   }
 
   private def report(pid: Int): Unit = {
     val client = clients(pid)
-    client.recalled = client.leases.nonEmpty
+    if (!client.lingers) client.leftBytes = 0
+    client.recalled = client.usage.insideBytes > 0
     submit(Reported(pid, client.task, client.usage, client.asking, parked(pid)))
   }
 }

@@ -84,7 +84,9 @@ class ServerSuite extends TimedSuite {
 
   serving("another protocol version is named") { f =>
     val peer = f.connect().send(Peer.ask(f.task(1), NoPid, 100, protocol = 1))
-    f.assertDropped(peer, "the Python client speaks protocol 1 but the jar speaks 2")
+    f.assertDropped(
+      peer,
+      s"the Python client speaks protocol 1 but the jar speaks ${Protocol.Version}")
   }
 
   serving("oversized and garbage frames are refused") { f =>

@@ -40,16 +40,18 @@ final class SimSpark(
 
   def done: Boolean = running.isEmpty && stages.forall(s => s.abandoned || s.pending.isEmpty)
 
-  def launch(nowMs: Long): Unit =
-    for (stage <- stages if stage.plan.startMs <= nowMs && !stage.abandoned) {
+  def launch(nowMs: Long): Unit = {
+    val due = stages.filter(stage => stage.plan.startMs <= nowMs && !stage.abandoned)
+    for (stage <- due.sortBy(s => if (workload.fair) running.count(_.stage == s) else 0)) {
       val free = workload.slots - running.size
       val blocked =
         stage.plan.barrier && (stage.pending.size > free || running.exists(_.stage == stage))
       if (!blocked) {
         if (stage.pending.nonEmpty) stage.atBarrier.clear()
-        stage.pending.toList.take(free).foreach(start(stage, _))
+        stage.pending.toList.take(if (workload.fair) free.min(1) else free).foreach(start(stage, _))
       }
     }
+  }
 
   /** Ends the tasks that have finished, failed or been killed. */
   def reap(): Unit = running.foreach { task =>

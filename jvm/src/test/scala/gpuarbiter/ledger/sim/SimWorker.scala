@@ -42,17 +42,32 @@ final class SimWorker(
   var grewMs = -1L
   private var firstGrantMs = Option.empty[Long]
 
+  /** How often it has had to take memory from the card for a lease, and for a model. */
+  var refills, loads = 0
+
+  /** Its unanswered request: when it was made, and what it would add to `neededBytes`. */
+  var waiting = Option.empty[(Long, Long)]
+
+  private var nowMs = 0L
   private var ops = List.empty[Op]
   private var workEndMs = Option.empty[Long]
   private var leases = List.empty[Long]
+
+  /** Other threads' leases, and when each ends. */
+  private var detached = List.empty[(Long, Long)]
+  private var loadedFor = Option.empty[SimStage]
   private var contextBytes, keptBytes, besideBytes, filledBytes = 0L
   private var native = Map.empty[String, Long]
-  private var asking, askedInTask, recalled, parked, returned = false
+  private var askedInTask, recalled, parked, returned = false
+  private var lingerMs, leftBytes, leftMs = 0L
   private var asks, answersRead = 0
 
   def usedBytes: Long = contextBytes + heldBytes + native.values.sum + childBytes
 
   def liveBytes: Long = filledBytes.max(keptBytes)
+
+  /** What it could not do without, were it to give up its caches and unused grant. */
+  def neededBytes: Long = contextBytes + insideBytes.max(keptBytes)
 
   def hasAsked: Boolean = asks > 0
 
@@ -80,10 +95,10 @@ final class SimWorker(
     returned = false
   }
 
-  def receive(decision: Decision): Unit = decision match {
+  private def receive(decision: Decision): Unit = decision match {
     case grant: Decision.Grant =>
       answersRead += 1
-      asking = false
+      waiting = None
       grantBytes += grant.bytes
       besideBytes = grant.besideBytes
       leases ::= grant.bytes
@@ -95,42 +110,69 @@ final class SimWorker(
       if (noRoom.isDefined && error.isEmpty) freeOthers()
     case refuse: Decision.Refuse =>
       answersRead += 1
-      asking = false
+      waiting = None
       ops.head match {
         case Op.Enter(_, Some(_)) if refuse.refusal == Refusal.Timeout => ops = Nil
         case _ => error = Some(refuse.message)
       }
-    case _ => report()
+    case Decision.Recall(_, ms) =>
+      lingerMs = ms
+      report()
+    case _ =>
   }
 
-  def step(nowMs: Long): Unit = task.foreach { task =>
+  def step(nowMs: Long): Unit = {
+    this.nowMs = nowMs
+    inbox.deliver(nowMs)(receive)
     if (leases.nonEmpty) firstGrantMs = firstGrantMs.orElse(Some(nowMs))
-    while (!asking && error.isEmpty && ops.nonEmpty && perform(ops.head, task, nowMs))
+    detached.find(_._2 <= nowMs).foreach { ended =>
+      detached = detached.diff(List(ended))
+      leave(ended._1)
+    }
+    while (!asking && error.isEmpty && ops.nonEmpty && task.exists(perform(ops.head, _)))
       ops = ops.tail
+    if (recalled && leftBytes > 0 && lingeringBytes == 0) report()
   }
+
+  private def lingeringBytes = if (nowMs - leftMs < lingerMs) leftBytes else 0
+
+  private def asking = waiting.isDefined
+
+  private def insideBytes = leases.sum + detached.map(_._1).sum
 
   private def name = task.fold("")(_.stage.plan.shape)
 
-  private def perform(op: Op, task: SimTask, nowMs: Long): Boolean = {
+  private def perform(op: Op, task: SimTask): Boolean = {
     def onSpark(done: Boolean) = { parked = !done; done }
     op match {
-      case Op.Enter(Size.Exactly(bytes), _) if askedInTask && leases.sum + bytes <= grantBytes =>
+      case Op.Enter(Size.Exactly(bytes), _) if askedInTask && insideBytes + bytes <= grantBytes =>
         leases ::= bytes
+        leftBytes = 0
         true
       case Op.Enter(size, timeoutMs) =>
-        asking = true
+        val bytes = Some(size).collect { case Size.Exactly(bytes) => bytes }.getOrElse(0L)
+        waiting = Some(nowMs -> (fullContextBytes + insideBytes + bytes - neededBytes))
         askedInTask = true
+        leftBytes = 0
         asks += 1
         val ask = Ask(asks.toLong, name, size, leases.sum, timeoutMs, 0, usedBytes > 0)
         send(Event.Asked(pid, task.id, ask, usage()), answersRead)
         false
       case Op.Exit =>
+        val bytes = leases.head
         leases = leases.tail
-        filledBytes = if (leases.isEmpty) 0 else filledBytes.min(leases.sum + besideBytes)
-        if (childBytes > 0) rogueBytes = native.getOrElse(SimWorker.NoLease, 0)
-        childBytes = 0
-        if (recalled) report()
+        leave(bytes)
         true
+      case Op.Detach(ms) =>
+        take(nowMs, fill = true)
+        detached ::= leases.head -> (nowMs + ms)
+        leases = leases.tail
+        true
+      case Op.Join => detached.isEmpty
+      case Op.Load(bytes) =>
+        if (!loadedFor.contains(task.stage)) loads += 1
+        loadedFor = Some(task.stage)
+        perform(Op.Keep(bytes), task)
       case Op.Work(ms, _) =>
         workEndMs = workEndMs.orElse(Some(nowMs + ms)).filter(_ > nowMs)
         // Half fill their leases as late as they can.
@@ -162,10 +204,19 @@ final class SimWorker(
     }
   }
 
+  private def leave(bytes: Long): Unit = {
+    filledBytes = if (insideBytes == 0) 0 else filledBytes.min(insideBytes + besideBytes)
+    if (childBytes > 0) rogueBytes = native.getOrElse(SimWorker.NoLease, 0)
+    childBytes = 0
+    leftBytes = bytes
+    leftMs = nowMs
+    if (recalled && lingerMs == 0) report()
+  }
+
   /** The capped libraries get what the lease's own unseen memory leaves of it. */
   private def take(nowMs: Long, fill: Boolean): Unit = {
     val beforeBytes = usedBytes
-    val roomBytes = leases.sum - native.getOrElse(name, 0L) - childBytes
+    val roomBytes = insideBytes - native.getOrElse(name, 0L) - childBytes
     if (contextBytes < fullContextBytes && firstGrantMs.exists(nowMs - _ > 2000)) grewMs = nowMs
     contextBytes = fullContextBytes
     if (leases.nonEmpty) {
@@ -174,6 +225,7 @@ final class SimWorker(
         rogueMs = nowMs
       }
       if (fill) filledBytes = roomBytes.max(0) + besideBytes
+      if (liveBytes > heldBytes) refills += 1
       heldBytes = liveBytes
       if (!fill || usedBytes > beforeBytes) allocated(this)
     }
@@ -187,15 +239,21 @@ final class SimWorker(
   }
 
   private def report(): Unit = {
-    recalled = leases.nonEmpty
-    heldBytes = liveBytes
+    leftBytes = lingeringBytes
+    recalled = insideBytes + leftBytes > 0
+    if (loadedFor.exists(stage => task.exists(_.stage != stage))) {
+      loadedFor = None
+      keptBytes = 0
+    }
+    if (!recalled || heldBytes > insideBytes + leftBytes + besideBytes) heldBytes = liveBytes
+    val stuck = (parked || returned || asking) && detached.isEmpty
     val taskId = task.filterNot(_ => returned).map(_.id)
-    send(Event.Reported(pid, taskId, usage(), asking, parked || returned), answersRead)
+    send(Event.Reported(pid, taskId, usage(), asking, stuck), answersRead)
   }
 
   private def usage(): Usage = {
-    grantBytes = leases.sum
-    Usage(leases.sum, heldBytes, liveBytes)
+    grantBytes = insideBytes + leftBytes
+    Usage(grantBytes, heldBytes, liveBytes)
   }
 }
 

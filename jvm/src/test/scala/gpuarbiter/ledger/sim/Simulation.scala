@@ -17,17 +17,24 @@ final case class Bug(
  * The seed decides everything. A broken promise throws a [[Violation]].
  *
  * @param lending Python's part is inside a RAPIDS pool
+ * @param timed a workload to run instead: with no faults, and in steps small enough to time it
  */
-final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
+final class Simulation(
+    seed: Long,
+    bug: Bug = Bug(),
+    lending: Boolean = false,
+    timed: Option[Workload] = None) {
   import Simulation._
 
   // Java's generator starts alike from neighbouring seeds.
   private val random = new Random(new java.util.SplittableRandom(seed).nextLong())
 
   /** A declared card cannot be read. */
-  private val readable = random.nextInt(5) > 0 || lending
-  private val workload = new Workload(random, tidy = !readable, lending)
-  private val faultsEndMs = if (random.nextInt(4) == 0) 0 else random.nextInt(10000)
+  private val readable = random.nextInt(5) > 0 || lending || timed.isDefined
+  private val workload = timed.getOrElse(new RandomWorkload(random, !readable, lending).workload)
+  private val stepMs = if (timed.isDefined) 10L else 100L
+  private val faultsEndMs =
+    if (timed.isDefined || random.nextInt(4) == 0) 0 else random.nextInt(10000)
   private val split = {
     val alone = Split((workload.pythonMiB + 128) * MiB, 128 * MiB, 600 * MiB, JvmUse.Absent, 0)
     val floors = Floors(1536 * MiB, 4096 * MiB, (workload.pythonMiB + 1536) / 2 * MiB)
@@ -39,7 +46,7 @@ final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
   private val pool = Option(split).filter(_.lends).map { split =>
     new SimPool(split.jvmPoolBytes, fromPool.send(_, lateMs), () => checkPool(), () => checkSplit())
   }
-  private val ledger = new Ledger(split, "the simulator", stallTimeoutMs = 15 * 60000L)
+  private val ledger = new Ledger(split, "the simulator", workload.stallTimeoutMs)
   private val model = new Model(split.pythonBytes)
   private val spark: SimSpark =
     new SimSpark(
@@ -52,7 +59,8 @@ final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
   private val workers = mutable.LinkedHashMap.empty[Int, (SimWorker, Wire[(Event, Int)])]
   private val card =
     new SimCard(split.budgetBytes, random.nextBoolean(), () => workers.values.map(_._1), pool)
-  private val contextBytes = (if (random.nextBoolean()) 600 else 150 + random.nextInt(450)) * MiB
+  private val contextBytes =
+    (if (timed.isDefined || random.nextBoolean()) 600 else 150 + random.nextInt(450)) * MiB
   private val sampler = new Wire[Reading]
   private val workLooksBusy = lending && random.nextBoolean()
   private var sampling = false
@@ -67,12 +75,17 @@ final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
   /** Events handled. */
   var steps = 0L
 
+  val efficiency = new Efficiency(split.pythonBytes)
+
   def run(): Counters = {
     if (readable) submit(Event.CardRead(card.read(0, _ => true)))
-    while (!spark.done) step()
+    while (!spark.done) {
+      step()
+      efficiency.watch(nowMs, workers.values.map(_._1))
+    }
     spark.stop()
     while (faulty || workers.nonEmpty || card.usedBytes > card.jvmBytes) step()
-    (1 to 20).foreach(_ => step())
+    (0L until 2000 by stepMs).foreach(_ => step())
     val end = ledger.snapshot
     demand(end.workers.isEmpty && end.waiters.isEmpty, s"the ledger did not empty: $end")
     demand(end.strangerBytes == 0, s"a stranger is still counted: $end")
@@ -85,14 +98,14 @@ final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
 
   private def step(): Unit = {
     demand(nowMs < LimitMs, s"work never finished: ${ledger.snapshot}")
-    nowMs += StepMs / 2
+    nowMs += stepMs / 2
     card.advance(nowMs)
     if (readable) sample()
-    nowMs += StepMs / 2
-    if (faulty) injectFault() else card.setStrangers(0, nowMs)
+    nowMs += stepMs / 2
+    if (faulty) injectFault() else card.setStrangers(workload.strangerMiB(nowMs) * MiB, nowMs)
     pool.foreach(advance)
     if (nowMs % 60000 == 0) spark.expireUnknown()
-    spark.launch(nowMs)
+    if (nowMs % LaunchMs == 0) spark.launch(nowMs)
     random.shuffle(workers.values.toList).foreach { case (worker, outbox) =>
       advance(worker, outbox)
     }
@@ -166,7 +179,6 @@ final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
       repeated(submit(Event.WorkerGone(worker.pid)))
     } else {
       if (worker.exitMs.isEmpty && worker.stoppedUntilMs <= nowMs) {
-        worker.inbox.deliver(nowMs)(worker.receive)
         worker.step(nowMs)
         if (worker.usesCpu && nowMs % 200 == 0) submit(Event.WorkerUsedCpu(worker.pid))
       }
@@ -230,7 +242,7 @@ final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
           demand(overBytes <= 0, s"$grant is ${overBytes / MiB} MiB more than RAPIDS has lent")
         }
         tell(grant.pid)
-      case Decision.Recall(pid) => repeated(tell(pid))
+      case Decision.Recall(pid, _) => repeated(tell(pid))
       case refuse: Decision.Refuse =>
         workers.get(refuse.pid).flatMap(_._1.task).foreach(judge(refuse, _))
         tell(refuse.pid)
@@ -277,6 +289,8 @@ final class Simulation(seed: Long, bug: Bug = Bug(), lending: Boolean = false) {
 }
 
 object Simulation {
-  private val StepMs = 100L
+
+  /** Spark takes a moment to fill a free slot, in which an idle worker can be retired. */
+  private val LaunchMs = 50L
   private val LimitMs = 20 * 60000L
 }

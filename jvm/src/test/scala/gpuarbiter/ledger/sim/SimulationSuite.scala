@@ -52,7 +52,7 @@ class SimulationSuite extends TimedSuite {
 
   private def planted(name: String, symptom: String, lending: Boolean = false)(bug: => Bug): Unit =
     test(s"catches a ledger that $name") {
-      val found = (0L until 300).iterator.flatMap(violation(_, bug, lending).iterator)
+      val found = (0L until 1000).iterator.flatMap(violation(_, bug, lending).iterator)
       assert(found.exists(symptom.r.findFirstIn(_).isDefined))
     }
 
@@ -125,7 +125,7 @@ class SimulationSuite extends TimedSuite {
 
   planted("never recalls", Hangs)(distorting { case _: Decision.Recall => Nil })
 
-  planted("never retires", s"$Hangs|restarted 10 times") {
+  planted("never retires", s"$Hangs|restarted 10 times|waits no longer") {
     distorting { case _: Decision.Retire => Nil }
   }
 

@@ -1,0 +1,153 @@
+package gpuarbiter.ledger.sim
+
+import scala.util.Random
+
+import gpuarbiter.TimedSuite
+import gpuarbiter.budget.Sizes.MiB
+import gpuarbiter.ledger.sim.Op._
+
+/** Ordinary jobs with no faults, in simulated time. Contexts are 600 MiB. */
+class EfficiencySuite extends TimedSuite {
+  private val Seeds = 0L until 4
+
+  /** Room for one more context is kept until the first have shown their size. */
+  private val StartMs = 2000
+
+  private def work(ms: Int) = Work(ms, usesCpu = true)
+  private def stage(shape: String, udfs: Seq[List[Op]], startMs: Long = 0) =
+    StagePlan(shape, startMs, udfs.map(List(_)).toList)
+  private def job(pythonMiB: Int, slots: Int, udfs: Seq[List[Op]]) =
+    Workload(pythonMiB, slots, List(stage("job", udfs)))
+
+  /** The mean time of a few seeds, and the worst of their other figures. */
+  private class Runs(workload: Random => Workload) {
+    private val runs = Seeds.map { seed =>
+      val simulation = new Simulation(seed, timed = Some(workload(new Random(seed))))
+      simulation.run() -> simulation.efficiency
+    }
+    val seconds: Double = runs.map(_._2.endMs).sum / 1000.0 / runs.size
+    val needlessWaitMs: Long = runs.map(_._2.needlessWaitMs).max
+    val refills: Int = runs.map(_._2.refills).max
+    val loads: Int = runs.map(_._2.loads).max
+    val preemptions: Long = runs.map(_._1.preemptions).max
+    val refusals: Long = runs.map(_._1.refusals).max
+    info(
+      f"$seconds%.1f s, $needlessWaitMs ms beside free memory, $preemptions preemptions, " +
+        s"${runs.map(_._1.retirements).max} retirements, $refills refills, $loads loads")
+  }
+
+  private def run(workload: Random => Workload) = new Runs(workload)
+
+  /** 200 tasks of a second each, on average. */
+  private def oneLeaseEach(pythonMiB: Int, sizes: Seq[Int]) = run { random =>
+    val all = random.shuffle(Seq.tabulate(200)(n => sizes(n % sizes.size)))
+    job(pythonMiB, 8, all.map(mb => block(mib(mb), work(500 + random.nextInt(1000)))))
+  }
+
+  private val Skewed = 9000 +: Seq.fill(19)(1200)
+
+  test("skewed sizes run four times as fast as one worker") {
+    val runs = oneLeaseEach(14000, Skewed)
+    assert(runs.seconds < 200 / 4 && runs.preemptions == 0 && runs.needlessWaitMs < StartMs)
+  }
+
+  test("mixed sizes keep the card nearly full") {
+    // Beside eight contexts, a card that was always full would take 59 s.
+    val runs = oneLeaseEach(14000, Seq(1000, 1000, 1000, 2000, 2000, 4000, 8000))
+    assert(runs.seconds < 70 && runs.preemptions == 0 && runs.needlessWaitMs < StartMs)
+  }
+
+  test("equal sizes run as many at a time as fit") {
+    val runs = oneLeaseEach(14000, Seq(2800))
+    assert(runs.seconds < 200 / 4 * 1.1 && runs.preemptions == 0 && runs.needlessWaitMs < StartMs)
+  }
+
+  test("large leases that do not fit beside every slot's context cost few preemptions") {
+    val skewed = oneLeaseEach(12000, Skewed)
+    val mixed = oneLeaseEach(10000, Seq(1000, 1000, 1000, 2000, 2000, 4000, 8000))
+    assert(skewed.seconds < 200 / 3 && skewed.preemptions <= 1)
+    assert(mixed.seconds < 200 / 1.9 && mixed.preemptions <= 1)
+  }
+
+  test("nor do large batches among small ones") {
+    val runs = run { random =>
+      job(
+        12000,
+        8,
+        Seq.fill(32)(random.shuffle(Skewed).toList.flatMap(n => block(mib(n), work(200)))))
+    }
+    assert(runs.seconds < 32 * 20 * 0.2 / 2.5 && runs.preemptions <= 3)
+  }
+
+  private def briefLeases(large: Int*) = run { _ =>
+    val sizes = Seq.tabulate(64)(n => if (large.contains(n)) 6000 else 200)
+    job(6930, 8, sizes.map(mb => block(mib(mb), work(50)) :+ work(1000)))
+  }
+
+  test("a large lease delays its stage once, and leaves it no slower") {
+    val without = briefLeases()
+    for (large <- Seq(Seq(0), Seq(20), Seq(0, 30))) {
+      val runs = briefLeases(large: _*)
+      assert(runs.seconds < without.seconds + 2.5 * large.size)
+      assert(runs.preemptions == 0 && runs.needlessWaitMs < 1000)
+    }
+  }
+
+  test("a stage's past requests keep no other job waiting") {
+    val large = stage("large", Seq.fill(3)(block(mib(6000), work(50))) :+ List(work(20000)))
+    val runs = run { _ =>
+      Workload(6930, 8, List(large, stage("small", Seq(block(mib(500), work(50))), startMs = 5000)))
+    }
+    assert(runs.needlessWaitMs < 1000)
+  }
+
+  test("an array that is handed to a larger lease costs no more than nesting them") {
+    val nested = run { _ =>
+      job(10000, 8, Seq.fill(48)(block(mib(2000), work(300) :: block(mib(4000), work(300)): _*)))
+    }
+    val handed = run(_ => job(10000, 8, Seq.fill(48)(handOver(2000, 6000, work(300)))))
+    assert(handed.seconds < 1.2 * nested.seconds && handed.preemptions <= 4)
+  }
+
+  test("a small array that is kept between batches holds no task back") {
+    def keeping(mb: Int) = run { random =>
+      def batches =
+        random.shuffle(Skewed).toList.flatMap(n => block(mib(n), Keep(mb * MiB), work(200)))
+      job(16000, 8, Seq.fill(16)(batches :+ Keep(0)))
+    }
+    assert(keeping(100).seconds < 1.1 * keeping(0).seconds)
+  }
+
+  test("threads take turns") {
+    val runs = run(_ => job(10000, 1, Seq(threads(3, mib(4000), 2000))))
+    assert(runs.seconds < 5 && runs.refusals == 0)
+  }
+
+  test("generators on either side of a sort finish, if the second waits for its first batch") {
+    val sorted = List(block(mib(6000), work(3000)) :+ Send, Receive :: block(mib(6000), work(3000)))
+    val runs = run(_ => Workload(10000, 1, List(StagePlan("sort", 0, List(sorted)))))
+    assert(runs.seconds < 7 && runs.preemptions == 0)
+  }
+
+  test("a passing stranger ends no wait behind a holder that works") {
+    val udfs = Seq(block(mib(4000), work(20000)), work(1000) :: block(mib(8000), work(50)))
+    def strangerMiB(nowMs: Long) = if (nowMs > 12000 && nowMs < 13500) 3000 else 0
+    val runs = run(_ => job(10000, 2, udfs).copy(strangerMiB = strangerMiB, stallTimeoutMs = 5000))
+    assert(runs.refusals == 0)
+  }
+
+  test("contended blocks keep their caches, whether or not the waiters have contexts") {
+    val blocks = Seq.fill(8)(times(25)(block(mib(2000), work(50))))
+    val warmUp = stage("job", Seq.fill(4)(block(mib(100), work(1000))))
+    for (before <- Seq(Nil, List(warmUp))) {
+      val runs = run(_ => Workload(6930, 4, before :+ stage("job", blocks, 2000L * before.size)))
+      assert(runs.refills <= 4 * before.size + 20 && runs.needlessWaitMs < 1000)
+    }
+  }
+
+  test("two jobs with models of their own seldom load them again") {
+    def predict(name: String) =
+      stage(name, Seq.fill(40)(times(2)(block(mib(2500), Load(2000 * MiB), work(100)))))
+    assert(run(_ => Workload(6930, 4, List(predict("a"), predict("b")), fair = true)).loads <= 6)
+  }
+}

@@ -33,7 +33,7 @@ PYTEST_WITH = PYTHONPATH=$(CURDIR)/build/pyspark/$(SPARK):$(CURDIR)/build/libs/$
 
 export SPARK_LOCAL_IP := 127.0.0.1
 # These builds are short, so the JVM's quick compiler serves them best.
-export MAVEN_OPTS ?= -XX:TieredStopAtLevel=1 -XX:+UseSerialGC
+export MAVEN_OPTS ?= -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=128m
 unexport SPARK_HOME
 # uv compiles nothing, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE

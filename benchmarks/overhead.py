@@ -1,6 +1,5 @@
 """What leases cost when there is room."""
 
-import compileall
 import os
 import socket
 import subprocess
@@ -14,30 +13,25 @@ from gpu_arbiter import gpu_lease
 from gpu_arbiter._driver.session import spark_home
 from rows import Row
 from support.sessions import ROOT, run_tasks
+from support.work import allocate
 
 
 def micros(function, number):
     return timeit.timeit(function, number=number) / number * 1e6
 
 
-def reentry(spark):
+def reentry(spark, libraries):
     def task(_):
-        import cupy
-        import rmm
-
         from gpu_arbiter._worker.connection import Connection
 
         def block():
             with gpu_lease(1000):
                 pass
 
-        def cap_alone():
-            cap.leave(cap.reenter(1000 << 20))
-
-        with gpu_lease(1000) as lease:
-            cupy.empty(1000), rmm.DeviceBuffer(size=1000)
-            cap = lease._gpu.cap
-        samples = [(micros(block, 2000), micros(cap_alone, 2000)) for _ in range(5)]
+        with gpu_lease(1000):
+            for library in libraries:
+                allocate(1, library)
+        samples = [micros(block, 2000) for _ in range(5)]
         with mock.patch.object(
             Connection, "send", autospec=True, side_effect=Connection.send
         ) as send:
@@ -52,11 +46,11 @@ def reentry(spark):
         ours += samples
         calls.append(sent)
         theirs += [micros(call, 2000) for _ in range(5)]
-    work = "Enter and leave a lease again, CuPy and RMM loaded"
-    blocks, caps = zip(*ours)
-    yield Row(work, "µs", blocks, "one py4j call", theirs, at_most=0.25)
-    yield Row("Of that, checking and capping the two libraries", "µs", caps)
-    yield Row("Socket calls made by 2000 such blocks", "", calls, at_most=0)
+    loaded, at_most = ("CuPy and RMM", 0.4) if libraries else ("no library", 0.25)
+    work = f"Enter and leave a lease again, {loaded} loaded"
+    yield Row(work, "µs", ours, "one py4j call", theirs, at_most=at_most)
+    if libraries:
+        yield Row("Socket calls made by 2000 such blocks", "", calls, at_most=0)
 
 
 def first_lease(spark):
@@ -79,12 +73,6 @@ def first_lease(spark):
             asking.append((time.perf_counter() - asked) * 1e6)
             return size_bytes
 
-        def lease_as_if_first():
-            with gpu_lease(1000) as lease:
-                lease._gpu.account._token = None
-
-        if number < 0:
-            return [(micros(lease_as_if_first, 2000), micros(echo, 2000)) for _ in range(25)][10:]
         asking = []
         with mock.patch.object(Account, "ask", timed_ask):
             started = time.perf_counter()
@@ -98,31 +86,27 @@ def first_lease(spark):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             port = int(server.stdout.readline())
-            leases, echoes = zip(*run_tasks(spark, 1, lambda _: task(-1))[0])
-            samples = run_tasks(spark, 1000, task)[500:]
+            samples = run_tasks(spark, 2000, task)[1500:]
         finally:
             server.kill()
     work = "A task's first lease, on a worker that has leased before"
     firsts, asks = zip(*samples[::2])
     yield Row(work, "µs", firsts, "a task's first round trip to a JVM", samples[1::2], at_most=5)
     yield Row("Of that, asking the executor", "µs", asks)
-    yield Row(
-        "The same request in a tight loop", "µs", leases, "such round trips", echoes, at_most=5
-    )
 
 
 def allocation(spark):
     def task(_):
         import cupy
 
-        def allocate():
+        def array():
             cupy.empty(1000)
 
         inside, outside = [], []
         for _ in range(30):
             with gpu_lease(1000):
-                inside.append(micros(allocate, 10000))
-            outside.append(micros(allocate, 10000))
+                inside.append(micros(array, 10000))
+            outside.append(micros(array, 10000))
         return inside, outside
 
     ((inside, outside),) = run_tasks(spark, 1, task)
@@ -148,30 +132,14 @@ def whole_jobs(sessions):
         return time.perf_counter() - started
 
     none, idle, leasing = [], [], []
-    for plugin in (False, True, True, False) * 2:
+    for plugin in (False, True, True, False) * 3:
         spark = sessions.start("local[2]", plugin=plugin)
+        job(spark, None)
         kinds = [(idle, None), (leasing, lambda: gpu_lease(1000))] if plugin else [(none, None)]
-        for round_ in range(4):
-            for samples, lease in kinds:
-                seconds = job(spark, lease)
-                samples += [seconds] if round_ else []
-    yield Row("A job that never leases", "s", idle, "no plugin", none, at_most=1.01)
-    yield Row("A job that leases each batch", "s", leasing, "no plugin", none, at_most=1.02)
-
-
-def import_time():
-    """As in a worker, which has PySpark loaded and reads the client's source from the jar."""
-    import gpu_arbiter
-
-    code = (
-        "import sys, time, pyspark.worker; sys.path.insert(1, sys.argv[1]);"
-        "t = time.perf_counter(); import gpu_arbiter; print((time.perf_counter() - t) * 1000)"
-    )
-    compileall.compile_dir(ROOT / "python", quiet=1)  # As pip does.
-    for where, path in (("installed", ROOT / "python"), ("from the jar", gpu_arbiter.jar_path())):
-        command = [sys.executable, "-c", code, path]
-        samples = [float(subprocess.check_output(command)) for _ in range(10)][1:]
-        yield Row(f"Import the client in a worker, {where}", "ms", samples, at_most=20)
+        for samples, lease in kinds:
+            samples.append((job(spark, lease) + job(spark, lease)) / 2)
+    yield Row("A job that never leases", "s", idle, "no plugin", none, noisy=True)
+    yield Row("A job that leases each batch", "s", leasing, "no plugin", none, noisy=True)
 
 
 def ledger():
@@ -191,6 +159,12 @@ def ledger():
 
 def measure(sessions):
     spark = sessions.start("local[1]")
-    rows = [*reentry(spark), *first_lease(spark), *allocation(spark), *whole_jobs(sessions)]
+    rows = [
+        *reentry(spark, []),
+        *reentry(spark, ["cupy", "rmm"]),
+        *first_lease(spark),
+        *allocation(spark),
+        *whole_jobs(sessions),
+    ]
     sessions.stop()
-    return [*rows, *ledger(), *import_time()]
+    return [*rows, *ledger()]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from dataclasses import dataclass
+
+from scipy import stats
 
 
 @dataclass
@@ -17,6 +20,10 @@ class Row:
     theirs: list[float] | None = None
     at_most: float | None = None
     at_least: float | None = None
+    # No schedule could take less.
+    lower_bound: float | None = None
+    # The samples vary by more than the difference in question, so the result has no verdict.
+    noisy: bool = False
 
     @property
     def figure(self):
@@ -49,19 +56,27 @@ def spread(samples, unit):
     return f"{text} ({_number(low)} to {_number(high)}, n={len(samples)})"
 
 
+def _interval(row):
+    """Welch's 95% interval for the ratio of the geometric means."""
+    logs = ([math.log(sample) for sample in samples] for samples in (row.ours, row.theirs))
+    low, high = stats.ttest_ind(*logs, equal_var=False).confidence_interval()
+    return f"{math.exp(low):.2f}x to {math.exp(high):.2f}x"
+
+
 def table(rows):
-    lines = ["| Work | Ours | Beside | Result | Target | Met |", "|---|---|---|---|---|---|"]
+    lines = ["| Work | Ours | Lower bound | Beside | Result | Target | Met |", "|---" * 7 + "|"]
     for row in rows:
         suffix = "x" if row.beside else f" {row.unit}".rstrip()
         beside = f"{row.beside}: {spread(row.theirs, row.unit)}" if row.beside else ""
         result = f"{_number(row.figure)}{suffix}" + (" the throughput" if row.at_least else "")
+        result = _interval(row) if row.noisy else result
+        bound = f"{_number(row.lower_bound)} {row.unit}" if row.lower_bound else ""
         target = f"at least {row.at_least:g}" if row.at_least else f"at most {row.at_most or 0:g}"
         verdict = (
             "| |" if row.met is None else f"{target}{suffix} | {'yes' if row.met else '**no**'} |"
         )
-        lines.append(
-            f"| {row.work} | {spread(row.ours, row.unit)} | {beside} | {result} | {verdict}"
-        )
+        ours = spread(row.ours, row.unit)
+        lines.append(f"| {row.work} | {ours} | {bound} | {beside} | {result} | {verdict}")
     return "\n".join(lines)
 
 

@@ -15,6 +15,7 @@ sys.path[1:1] = [str(ROOT / "python"), str(ROOT / "tests")]
 import pyspark  # noqa: E402
 
 import lending  # noqa: E402
+import load  # noqa: E402
 import overhead  # noqa: E402
 import rows  # noqa: E402
 import throughput  # noqa: E402
@@ -39,7 +40,10 @@ def headline(results):
         measure = "throughput" if job.at_least else "time"
         sizes = job.work.partition(": ")[2].capitalize()
         lines.append(f"| {sizes} | {job.figure:.2f}x the {measure} |")
-    first_us, again_us = (statistics.median(row(x).ours) for x in ("A task's first", "Enter and"))
+    first_us, again_us = (
+        statistics.median(row(x).ours)
+        for x in ("A task's first", "Enter and leave a lease again, CuPy")
+    )
     without, within = row("Skewed tasks out").figure, row("Tasks out").figure
     lines += [
         "",
@@ -53,22 +57,19 @@ def headline(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", choices=["overhead", "lending", "throughput"], help="print, and write nothing"
-    )
+    parts = ["overhead", "lending", "load", "throughput"]
+    parser.add_argument("--only", choices=parts, nargs="+", help="print, and write nothing")
     only = parser.parse_args().only
-    pyspark.cloudpickle.register_pickle_by_value(overhead)
-    pyspark.cloudpickle.register_pickle_by_value(lending)
+    parts = only or parts
+    for module in (overhead, lending, load):
+        pyspark.cloudpickle.register_pickle_by_value(module)
 
-    results, loans = [], ""
-    if only != "throughput":
-        with tempfile.TemporaryDirectory() as folder:
-            host = Host(Path(folder), [exact_card()])
-            sessions = Sessions(host, Path(folder), java_options="")
-            results += overhead.measure(sessions) if only != "lending" else []
-            loans = lending.table(sessions, folder) if only != "overhead" else ""
-    if only in (None, "throughput"):
-        results += throughput.measure()
+    with tempfile.TemporaryDirectory() as folder:
+        sessions = Sessions(Host(Path(folder), [exact_card()]), Path(folder), java_options="")
+        results = overhead.measure(sessions) if "overhead" in parts else []
+        loans = lending.table(sessions, folder) if "lending" in parts else ""
+        results += load.measure(sessions) if "load" in parts else []
+    results += throughput.measure() if "throughput" in parts else []
     text = (
         f"Measured on {os.cpu_count()} {platform.machine()} cores with Spark {pyspark.__version__} "
         f"and Python {platform.python_version()}, on the simulated GPU.\n\n{rows.table(results)}\n"

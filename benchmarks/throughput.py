@@ -8,10 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rows import Row
-from simgpu import Host, exact_card
+from schedules import CONTEXT_MB, charging_card, lower_bound_s
+from simgpu import Host
 from support.sessions import Sessions, run_tasks
 
-PYTHON_MB, CONTEXT_MB, SLOTS, TASKS = 14000, 600, 8, 400
+PYTHON_MB, SLOTS, TASKS = 14000, 8, 400
 SIZES = {
     "skewed": [9000] + [1200] * 19,
     "mixed": [1000, 1000, 1000, 2000, 2000, 4000, 8000],
@@ -57,7 +58,7 @@ def run(shape, slots, leased, repeats, start):
         return time.perf_counter() - started, failures
 
     with tempfile.TemporaryDirectory() as folder:
-        host = Host(Path(folder), cards=[exact_card(total_mb=PYTHON_MB, reserved_mb=0)])
+        host = Host(Path(folder), cards=[charging_card(PYTHON_MB)])
         sessions = Sessions(host, Path(folder), java_options="")
         spark = sessions.start(f"local[{slots}]", plugin=leased, headroom="0")
         timed(spark, [(mb, 0.2) for mb, _ in workload(shape, 0)[: 3 * slots]])
@@ -78,7 +79,7 @@ def run_at_once(plans):
 
 def measure():
     safe = {shape: PYTHON_MB // (max(sizes) + CONTEXT_MB) for shape, sizes in SIZES.items()}
-    results = run_at_once({("skewed", "none"): (SLOTS, False, 3)})
+    results = run_at_once({("skewed", "none"): (SLOTS, False, 1)})
     for shapes in (["skewed", "mixed"], ["equal"]):
         plans = {(shape, "ours"): (SLOTS, True, 3) for shape in shapes}
         # One worker runs the tasks one after another, so there is nothing to repeat.
@@ -87,14 +88,14 @@ def measure():
 
     def row(shape, work, **target):
         beside = f"{safe[shape]} fixed worker" + "s" * (safe[shape] > 1)
-        return Row(
-            work, "s", results[shape, "ours"][0], beside, results[shape, "fixed"][0], **target
-        )
+        bound_s = min(lower_bound_s(workload(shape, n), PYTHON_MB, SLOTS) for n in (1, 2, 3))
+        ours, fixed = results[shape, "ours"][0], results[shape, "fixed"][0]
+        return Row(work, "s", ours, beside, fixed, lower_bound=bound_s, **target)
 
     ours_failed = [count for shape in SIZES for count in results[shape, "ours"][1]]
     return [
-        row("skewed", "400 tasks: 5% ask 9000, the rest 1200", at_least=3),
-        row("mixed", "400 tasks: sizes from 1000 to 8000", at_least=2.5),
+        row("skewed", "400 tasks: 5% ask 9000, the rest 1200", at_least=4),
+        row("mixed", "400 tasks: sizes from 1000 to 8000", at_least=3),
         row("equal", "400 tasks: all ask 2800", at_most=1.05),
         Row("Skewed tasks out of memory: 8 slots, no arbiter", "", results["skewed", "none"][1]),
         Row("Tasks out of memory under leases, in all runs", "", [sum(ours_failed)], at_most=0),

@@ -31,21 +31,22 @@ def reentry(spark, libraries):
         with gpu_lease(1000):
             for library in libraries:
                 allocate(1, library)
-        samples = [micros(block, 2000) for _ in range(5)]
+        micros(block, 200)
+        sample = micros(block, 2000)
         with mock.patch.object(
             Connection, "send", autospec=True, side_effect=Connection.send
         ) as send:
             micros(block, 2000)
-        return samples, sum(call.args[1]["type"] in ("ask", "report") for call in send.mock_calls)
+        return sample, sum(call.args[1]["type"] in ("ask", "report") for call in send.mock_calls)
 
     call = spark._jvm.java.lang.System.nanoTime
     micros(call, 20000)
     ours, calls, theirs = [], [], []
-    for _ in range(3):
-        ((samples, sent),) = run_tasks(spark, 1, task)
-        ours += samples
+    for _ in range(31):
+        ((sample, sent),) = run_tasks(spark, 1, task)
+        ours.append(sample)
         calls.append(sent)
-        theirs += [micros(call, 2000) for _ in range(5)]
+        theirs.append(micros(call, 2000))
     loaded, at_most = ("CuPy and RMM", 0.4) if libraries else ("no library", 0.25)
     work = f"Enter and leave a lease again, {loaded} loaded"
     yield Row(work, "µs", ours, "one py4j call", theirs, at_most=at_most)
@@ -132,11 +133,11 @@ def whole_jobs(sessions):
         return time.perf_counter() - started
 
     none, idle, leasing = [], [], []
-    for plugin in (False, True, True, False) * 3:
+    for plugin in (False, True, True, False) * 4:
         spark = sessions.start("local[2]", plugin=plugin)
-        job(spark, None)
         kinds = [(idle, None), (leasing, lambda: gpu_lease(1000))] if plugin else [(none, None)]
         for samples, lease in kinds:
+            job(spark, lease)
             samples.append((job(spark, lease) + job(spark, lease)) / 2)
     yield Row("A job that never leases", "s", idle, "no plugin", none, noisy=True)
     yield Row("A job that leases each batch", "s", leasing, "no plugin", none, noisy=True)

@@ -79,10 +79,12 @@ gpu_lease.__module__ = "gpu_arbiter"
 
 
 def _is_number(value: object) -> bool:
-    return type(value) is int or isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def parse_size(mb: Any, argument: str = "mb") -> Size:
+    if type(mb) is int and 0 < mb < _MAX_MB:  # Each block comes this way, so it is kept quick.
+        return mb * MIB
     if _is_number(mb):
         if not 0 < float(min(mb, _MAX_MB)) < _MAX_MB:
             raise ValueError(

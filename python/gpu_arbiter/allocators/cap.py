@@ -91,7 +91,7 @@ class Cap:
         with self.lock:
             limits = self._last_limits
             total_bytes = size_bytes + self.beside_bytes
-            if self._blocks or sum(limits.values()) != total_bytes or not limits:
+            if self._blocks or total_bytes <= 0 or limits and sum(limits.values()) != total_bytes:
                 return None
             if len(limits) != len(self._allocators) or not sys.modules.keys().isdisjoint(
                 self._untried
@@ -236,13 +236,18 @@ class Cap:
 
     def _note_peak(self) -> None:
         # The libraries' peaks need not coincide, and one may date from before the block.
-        peak = sum([allocator.take_peak_bytes() for allocator in self._allocators])
+        peak = 0
+        for allocator in self._allocators:
+            peak += allocator.take_peak_bytes()
         if peak > self._surveyed_peak_bytes:
             self._surveyed_peak_bytes = peak
         if peak > self.limit_bytes and not self.observing:
             peak = min(peak, max(self.limit_bytes, self.held_bytes()))
+        if self.beside_bytes > 0:
+            peak -= self.beside_bytes
         for block in self._blocks:
-            block.peak_bytes = max(block.peak_bytes, peak - max(0, self.beside_bytes))
+            if peak > block.peak_bytes:
+                block.peak_bytes = peak
 
     def _share(
         self, limit_bytes: int, needy: Allocator | None = None, wanted_bytes: int = 0

@@ -23,6 +23,9 @@ private[ledger] object Needs {
   /** How many of a stage's tasks are remembered. */
   val RecentTasks = 32
 
+  /** How many stages with no running task are remembered. */
+  val IdleStages = 256
+
   /**
    * A stage's claim is its tasks' largest. Its `largestBytes` is what a quarter of them have needed,
    * and at least two: it is cheaper to close workers for a rare request than to keep room for it.

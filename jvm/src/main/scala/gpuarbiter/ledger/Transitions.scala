@@ -116,9 +116,9 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   private def forgetOldStages(): Unit = {
     def old(sinceMs: Long) = state.elapsedMs(sinceMs) > state.timing.stageMemoryMs
-    state.stages --= state.stages.filter { case (_, s) =>
-      s.runningTasks == 0 && old(s.endedMs)
-    }.keys
+    val idle = state.stages.toList.filter(_._2.runningTasks == 0).sortBy(-_._2.endedMs)
+    val kept = idle.take(Needs.IdleStages).count { case (_, stage) => !old(stage.endedMs) }
+    state.stages --= idle.drop(kept).map(_._1)
     state.overruns --= state.overruns.filter { case (_, overrun) => old(overrun.seenMs) }.keys
   }
 

@@ -7,6 +7,7 @@ import pytest
 from rapids.releases import chosen
 from support.lending import POOL_MB
 from support.sessions import gpu_status
+from support.work import eventually
 
 pytestmark = pytest.mark.skipif(
     chosen() is not None, reason="Only the stand-in can be made to fail"
@@ -49,7 +50,7 @@ def test_a_lasting_fault_fixes_the_split_with_one_warning(sessions, lending, sig
     signals.set("end")
     assert etl.result(60) == [[9]]
 
-    gpu = gpu_status(both.spark)
-    assert (gpu.lent_mb, gpu.largest_lease_mb) == (3840, 3240)
+    eventually(lambda: gpu_status(both.spark).largest_lease_mb == 3240)
+    assert gpu_status(both.spark).lent_mb == 3840
     with both.loan(3240):
         assert both.limit_bytes() >> 20 == POOL_MB - 3840

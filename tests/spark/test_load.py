@@ -172,8 +172,12 @@ def test_generators_around_a_sort_are_told_to_lease_after_their_first_batch(sess
         return len(frame.sortWithinPartitions("id").mapInArrow(second, "id long").collect())
 
     spark = sessions.start_with(10000, slots=1)
-    with pytest.raises(Exception, match="(?s)LeaseTooLargeError: .*once its first batch has come"):
-        around_a_sort(eager)
+    if spark.version < "4":  # It starts the second UDF only once the sort has output.
+        signals.set("second")
+        assert around_a_sort(eager) == 100
+    else:
+        with pytest.raises(Exception, match="(?s)LeaseTooLargeError: .*once its first batch has"):
+            around_a_sort(eager)
     assert around_a_sort(as_told) == 100
 
 

@@ -16,11 +16,11 @@ private[ledger] final class Admission(capacity: Capacity) {
   private val banker = new Banker(capacity)
 
   /**
-   * Others may take only what this request does not need. Nothing is gained if a cold request
-   * displaces a worker that does the same work, so one of the usual size is first only if it starves.
+   * Others may take only what this request does not need. Nothing is gained if a request displaces a
+   * worker that does the same work, so such a one of the usual size is first only if it starves.
    */
   val first: Option[Request] = candidates.find { r =>
-    (!cold(r) || unusual(r) || starving(r)) && capacity.withinReach(r)
+    (!cold(r) && !lacksModel(r) || unusual(r) || starving(r)) && capacity.withinReach(r)
   }
 
   def next: Option[Request] = fitting.find(r => !capacity.awaitsLoan(r) && admits(r))
@@ -40,6 +40,13 @@ private[ledger] final class Admission(capacity: Capacity) {
   }
 
   private def cold(r: Request): Boolean = capacity.groupOf(r).chargeBytes == 0
+
+  /** Other workers have loaded its lease's model, and there is no room for one more copy. */
+  private def lacksModel(r: Request): Boolean = {
+    def loaded(w: Worker) = w.lease.contains(r.owner) && w.residentBytes > state.noiseBytes
+    capacity.excludedByFloors(r) && !capacity.midway(r) && !loaded(r.worker) &&
+    capacity.workers.exists(loaded)
+  }
 
   private def unusual(r: Request): Boolean = {
     val usualBytes = r.task.stage.needs.largestBytes

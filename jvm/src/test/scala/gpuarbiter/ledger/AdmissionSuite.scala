@@ -249,6 +249,26 @@ class AdmissionSuite extends TimedSuite {
     assert(s.decisions.count(_.isInstanceOf[Decision.Grant]) > 320)
   }
 
+  test("a worker with no model does not displace one that has loaded the same") {
+    val s = new Script(6930, slots = 4)
+    (1 to 3).foreach(s.udf(_, "model"))
+    s.use(3, 100)
+    s.ask(3, 2500)
+    s.leave(3)
+    Seq(1, 2).foreach { worker =>
+      s.ask(worker, 2500)
+      s.pass(500)
+      s.leave(worker, keptMb = 2000)
+      s.ask(worker, 2500)
+    }
+    s.ask(3, 2500)
+    s.leave(1, keptMb = 2000)
+    s.end(1)
+    assert(s.waiting == Set(3) && s.retired.isEmpty)
+    s.pass(1000)
+    assert(s.retired == List(1))
+  }
+
   test("strangers come and go, and evict no lease") {
     val s = new Script
     s.ask(1, 4000)

@@ -16,8 +16,9 @@ private[ledger] final class Admission(capacity: Capacity) {
   private val banker = new Banker(capacity)
 
   /**
-   * Others may take only what this request does not need. Nothing is gained if a request displaces a
-   * worker that does the same work, so such a one of the usual size is first only if it starves.
+   * Others may take only what this request does not need. A request that lacks a context or its
+   * model would only displace a worker that has them and does the same work. So it can be first
+   * only if it is unusually large, or starving.
    */
   val first: Option[Request] = candidates.find { r =>
     (!cold(r) && !lacksModel(r) || unusual(r) || starving(r)) && capacity.withinReach(r)

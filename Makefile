@@ -141,7 +141,7 @@ clean:
 	rm -rf build dist jvm/target python/gpu_arbiter/jars
 
 $(call JAR,%): $(SOURCES)
-	rm -rf jvm/target/$*/classes/gpu_arbiter
+	rm -rf jvm/target/$*/classes/gpu_arbiter jvm/target/$*/classes/startup
 	$(call MVN,$*) -Dmaven.test.skip -DskipTests package
 
 build/venv.done: $(wildcard tests/requirements*.txt)

@@ -99,6 +99,7 @@
         <directory>../python</directory>
         <includes>
           <include>gpu_arbiter/**/*.py</include>
+          <include>startup/**/*.py</include>
         </includes>
       </resource>
       <resource>

@@ -27,6 +27,7 @@ def test_no_scala_package_depends_on_another_in_a_circle():
 def test_no_python_package_depends_on_another_in_a_circle():
     graph = dependencies(PYTHON, ".py", r"from gpu_arbiter(?:\.| import )(\w+)")
     graphlib.TopologicalSorter(graph).prepare()
+    assert graph["allocators"] == {"_cuda", "_errors"}
     assert graph["_worker"] == {"_cuda", "_errors", "allocators"}
 
 

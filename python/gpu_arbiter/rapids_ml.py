@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from typing import Any, Literal
+from typing import Any
 
 from gpu_arbiter._integrations import intercept
 from gpu_arbiter._integrations.leased_udf import Closure, LeasedClosure, replaced, variable
 from gpu_arbiter._integrations.release_check import Site, unrecognised
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.lease import OpenLease
-from gpu_arbiter._worker.request import parse_size
+from gpu_arbiter._worker.request import Mb, parse_size
 from gpu_arbiter.allocators.base import MIB
 
 __all__ = ["disable", "enable"]
@@ -32,6 +32,7 @@ _SITES = (
 )
 
 _BATCH_LIMIT = "max_mbytes_per_batch"
+_RATIO = "gpu_mem_ratio_for_data"
 _RESERVE = "_try_allocate_cp_empty_arrays"
 
 # What a fit of "all" keeps from RMM, for NCCL, UCX and cuBLAS, which allocate straight from CUDA.
@@ -40,8 +41,8 @@ _MARGIN_BYTES = 512 * MIB
 
 def enable(
     *,
-    fit_mb: float | Literal["all"] | None = "all",
-    transform_mb: float | Literal["all"] | None = None,
+    fit_mb: Mb = "all",
+    transform_mb: Mb = None,
 ) -> None:
     """Makes every later fit and transform of spark-rapids-ml take a lease before it touches CUDA.
 
@@ -94,6 +95,9 @@ class _Leased(LeasedClosure):
         if _BATCH_LIMIT in caller.cuml_params:
             self._dbscan_bytes = caller.data_size * (4 if caller.dtype == "float32" else 8)
         self.replicated = bool(self._dbscan_bytes) or function.__module__ == _UMAP
+        # These plan by the lease's size, which a lease that grows does not have yet.
+        if self.size == "auto" and (self._dbscan_bytes or variable(function, _RATIO)):
+            self.size = "all"
 
     def confine(self, opened: OpenLease, patches: contextlib.ExitStack) -> None:
         common = importlib.import_module(_CORE)._CumlCommon
@@ -103,7 +107,7 @@ class _Leased(LeasedClosure):
             _leave_margin(opened, patches)
         if self._dbscan_bytes:
             self._size_dbscan_batches(opened)
-        if self.capped and variable(self.function, "gpu_mem_ratio_for_data"):
+        if self.capped and variable(self.function, _RATIO):
             _make_ratio_of_lease(opened, patches)
 
     def _size_dbscan_batches(self, opened: OpenLease) -> None:

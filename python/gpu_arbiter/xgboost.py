@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-from typing import Any, Literal
+from typing import Any
 
 from gpu_arbiter._integrations import intercept
 from gpu_arbiter._integrations.leased_udf import Closure, LeasedClosure, cells, variable
 from gpu_arbiter._integrations.release_check import Site
 from gpu_arbiter._worker.lease import OpenLease
-from gpu_arbiter._worker.request import parse_size
+from gpu_arbiter._worker.request import Mb, parse_size
 
 __all__ = ["disable", "enable"]
 
@@ -25,8 +25,8 @@ _SITES = (
 
 def enable(
     *,
-    fit_mb: float | Literal["all"] | None = "all",
-    transform_mb: float | Literal["all"] | None = None,
+    fit_mb: Mb = "all",
+    transform_mb: Mb = None,
 ) -> None:
     """Makes every later fit and transform of ``xgboost.spark`` on a GPU take a lease first.
 

@@ -47,7 +47,8 @@ RECALL, SURVEY = {"type": "recall", "lingerMs": 0}, {"type": "survey"}
 
 def granting(ask, size=None, beside=0):
     size = size or ask["size"]
-    return {"type": "grant", "id": ask["id"], "bytes": size, "beside": beside, "cramped": None}
+    terms = {"bytes": size, "beside": beside, "spare": 0, "cramped": None}
+    return {"type": "grant", "id": ask["id"], **terms}
 
 
 @pytest.fixture

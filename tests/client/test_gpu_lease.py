@@ -29,7 +29,7 @@ def test_a_size_that_is_not_positive_and_finite_is_refused(mb):
 
 @pytest.mark.parametrize("mb", [True, np.True_, "2000", "4g", "ALL", b"1", [1], 1j, np.ones(2)])
 def test_a_size_of_the_wrong_type_is_refused(mb):
-    with pytest.raises(TypeError, match='mb must be a number of MiB, "all" or None'):
+    with pytest.raises(TypeError, match='mb must be a number of MiB, "all", "auto" or None'):
         gpu_lease(mb)
 
 

@@ -54,7 +54,8 @@ def test_the_settings():
     """The Scala tests hold this page to the declarations."""
     page = (ROOT / "docs/settings.md").read_text()
     names = re.findall(r"^\| `spark\.gpuArbiter\.(\w+)`", page, re.MULTILINE)
-    expected = "budget contextSize deviceMemory headroom jvmPool lending mode nodeDir stallTimeout"
+    expected = "autoLease budget contextSize deviceMemory headroom jvmPool lending mode nodeDir"
+    expected += " stallTimeout"
     assert sorted(names) == expected.split()
 
 

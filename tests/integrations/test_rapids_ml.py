@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 
 import pytest
 import spark_rapids_ml.utils
@@ -74,6 +75,34 @@ def test_a_fit_and_a_loaded_models_transform_wait_for_leases(fresh_lab, tmp_path
     assert min(lab.host.peak_mb(0), lab.host.peak_mb(1)) == 0
     saved = [path.read_bytes() for path in tmp_path.rglob("part-*")]
     assert saved and not any(b"gpu_arbiter" in content for content in saved)
+
+
+def test_auto_gives_a_fit_all_and_lets_a_transform_grow(lab):
+    rapids_ml.enable(fit_mb="auto", transform_mb="auto")
+    assert labels(kmeans().fit(lab.points()).transform(lab.points(2))) == BY_PARITY
+    assert lab.leases("KMeans.fit") == {("KMeans", ALL_MB)}
+    assert all(name == "KMeansModel" and 100 <= mb < 500 for name, mb in lab.leases("KMeans.predict"))
+
+
+def test_an_unedited_fit_and_transform_wait_for_leases(labs):
+    lab = labs(3, reuse=False, autoLease="true")
+    model = lab.gated("_train_udf", lambda: kmeans().fit(lab.points()))
+    assert lab.gated("predict_udf", lambda: labels(model.transform(lab.points(2)))) == BY_PARITY
+    assert lab.leases("KMeans.fit") == {("_train_udf", ALL_MB)}
+    assert {name for name, _ in lab.leases("KMeans.predict")} == {"predict_udf"}
+
+
+def test_so_do_those_of_pyspark_ml_once_the_library_has_installed_itself(labs):
+    lab = labs(3, reuse=False, autoLease="true")
+    originals = {name: module for name, module in sys.modules.items() if "pyspark.ml." in name}
+    try:
+        pytest.importorskip("spark_rapids_ml.install")
+        from pyspark.ml.clustering import KMeans as Installed
+    finally:
+        sys.modules.update(originals)
+    model = Installed(k=2).setFeaturesCol("features").fit(lab.points())
+    assert labels(model.transform(lab.points(2))) == BY_PARITY
+    assert {name for name, _ in lab.leases()} == {"_train_udf", "predict_udf"}
 
 
 def test_an_evaluation_waits_for_a_lease(lab):

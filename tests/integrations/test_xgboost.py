@@ -48,6 +48,21 @@ def test_a_fit_and_a_loaded_models_transform_wait_for_leases(lab, tmp_path):
     assert all(c["device"] == f"cuda:{c['lease_device']}" for c in lab.calls())
 
 
+def test_auto_gives_a_fit_all_and_runs_the_first_transform_alone(lab):
+    xgboost.enable(fit_mb="auto", transform_mb="auto")
+    assert right(regressor(device="cuda").fit(points(lab)), points(lab, 2)) == ROWS
+    assert lab.leases("train") == {("SparkXGBRegressor", 10000 - 600)}
+    assert {name for name, _ in lab.leases("predict")} == {"SparkXGBRegressorModel"}
+
+
+def test_an_unedited_job_waits_for_leases_only_if_it_asks_for_the_gpu(labs):
+    lab = labs(3, reuse=False, autoLease="true")
+    assert right(regressor(device="cpu").fit(points(lab)), points(lab)) == ROWS
+    assert lab.leases() == {(None, None)}
+    model = lab.gated("_train_booster", lambda: regressor(device="cuda").fit(points(lab)))
+    assert lab.gated("predict_udf", lambda: right(model, points(lab))) == ROWS
+
+
 def test_work_on_the_cpu_takes_no_lease(lab):
     xgboost.enable()
     assert right(regressor(device="cpu").fit(points(lab)), points(lab)) == ROWS

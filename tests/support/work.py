@@ -9,8 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-from gpu_arbiter import gpu_lease
-
 MIB = 1 << 20
 
 
@@ -54,6 +52,8 @@ def start_child(mb):
 @contextlib.contextmanager
 def holding(mb, **options):
     """A lease that is really filled, so the card runs out if it was granted wrongly."""
+    from gpu_arbiter import gpu_lease  # Jobs that are to be unedited use this module too.
+
     with gpu_lease(mb, **options) as lease:
         arrays = [allocate(lease.mb)]
         try:

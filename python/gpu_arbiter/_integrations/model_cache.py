@@ -54,7 +54,7 @@ def _drop_unless_predicting() -> None:
         drop_those_of_other_tasks()
 
 
-def _drop_those_of_other_stages() -> None:
+def _drop_those_of_other_stages(_: account.Account) -> None:
     """For a recall. Between tasks nothing is dropped: the executor retires an idle worker."""
     if _slots and (stage_id := _running()[0]) is not None:
         _drop(lambda slot: slot.stage_id != stage_id)

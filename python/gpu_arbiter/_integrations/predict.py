@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from gpu_arbiter._errors import LeaseTooLargeError
 from gpu_arbiter._integrations import model_cache
 from gpu_arbiter._worker import gpus
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.diagnosis import ran_out
-from gpu_arbiter._worker.request import LeaseRequest, parse_size
+from gpu_arbiter._worker.request import LeaseRequest, Mb, parse_size
 
 T = TypeVar("T")
 Model = Callable[..., Any]
@@ -20,7 +20,7 @@ Model = Callable[..., Any]
 def predict_batch_udf(
     make_predict_fn: Callable[[], Model],
     *,
-    mb: float | Literal["all"] | None = None,
+    mb: Mb = None,
     **spark_kwargs: Any,
 ) -> Any:
     """A drop-in for ``pyspark.ml.functions.predict_batch_udf`` that takes a lease for each batch.

@@ -24,7 +24,9 @@ from gpu_arbiter._worker.questions import DISPLACED, Line, Question
 from gpu_arbiter.allocators import Cap
 
 # "fit" is the "all" of a task that has read its input, and so needs nothing more of RAPIDS.
-Size = Union[int, Literal["all", "fit", "share"]]
+# An automatic lease starts as "auto", or as "estimate" for PyTorch, and asks for more with "grow".
+Size = Union[int, Literal["all", "fit", "share", "auto", "estimate", "grow"]]
+_AUTOMATIC = ("auto", "estimate", "grow")
 
 _ERRORS = {
     "tooLarge": LeaseTooLargeError,
@@ -43,7 +45,7 @@ _HOLDERS_TIMEOUT_S = 3.0
 _MAX_NAMES = 100
 
 # What to call at each recall, to free memory that the allocators cannot free by themselves.
-on_recall: list[Callable[[], None]] = []
+on_recall: list[Callable[[Account], None]] = []
 
 
 class Account:
@@ -61,13 +63,17 @@ class Account:
         # What to tell a lease that runs out, if it has to count what other leases left.
         self.cramped: str | None = None
         self.has_had_grant = False
+        # It has been recalled since it was last outside every lease, and what the recall said.
+        self.recalled = False
+        self.release = "never"
+        # The part of an automatic lease that a recall takes back at once.
+        self.spare_bytes = 0
         self._port = port
         self._cap = cap
         self._connection: Connection | None = None
         self._token: str | None = None
         self._grant_bytes = 0
         self._inside_bytes = 0
-        self._recalled = False
         self._linger_s = 0.0
         # The lease that ended last, and when. It is forgotten as another opens or it is given up.
         self._left_bytes = 0
@@ -76,9 +82,10 @@ class Account:
         self._request: Question | None = None
         self._inquiries: list[Question] = []
         self._requests = 0
-        # What "all" and "share" came to in this task, by the leases that were open around them.
+        # What each kind of size came to in this task, by the leases that were open around them.
         self._resolved: dict[tuple[Size, int], int] = {}
         self._peaks: dict[str, tuple[int, int, int]] = {}
+        self._told_use_bytes = 0
         self._reused = "SPARK_REUSE_WORKER" in os.environ
         self._lock = cap.lock
         self._line = Line()
@@ -104,7 +111,7 @@ class Account:
             return None if deadline is None else max(0.0, deadline - time.monotonic())
 
         attempts, answer = 0, DISPLACED
-        size_bytes = size if isinstance(size, int) else math.inf
+        size_bytes = size if isinstance(size, int) else facts.get("more", math.inf)
         place = self._line.join(size_bytes, nested=bool(facts.get("nested")))
         try:
             while answer["type"] in ("displaced", "goodbye") and attempts < _CONNECT_ATTEMPTS:
@@ -146,13 +153,29 @@ class Account:
             if failed or not self._reused or len(self._peaks) > _MAX_NAMES:
                 self._send_peaks()
 
-    def give_back(self, size_bytes: int) -> None:
+    def note_use(self, peak_bytes: int) -> None:
+        """Says what a lease that could not grow has used, so that later estimates are better."""
+        with self._lock:
+            if self._connection is not None and peak_bytes > self._told_use_bytes:
+                self._told_use_bytes = peak_bytes
+                self._connection.send({"type": "used", "bytes": peak_bytes})
+
+    def give_up_spare(self, size_bytes: int) -> None:
+        """Takes that much off an open lease. The next report tells the executor."""
         with self._lock:
             self._inside_bytes -= size_bytes
+            self.spare_bytes = 0
+
+    def give_back(self, size_bytes: int, automatic: Size | None = None) -> None:
+        """Ends a lease. If it was ``automatic``, the task's next one of that kind has its size."""
+        with self._lock:
+            self._inside_bytes -= size_bytes
+            if automatic:
+                self._resolved[automatic, self._inside_bytes] = size_bytes
             self._left_bytes, self._left_at = size_bytes, time.monotonic()
-            if self._recalled and self._linger_s:
+            if self.recalled and self._linger_s:
                 self._chores.put({"type": "left"})
-            elif self._recalled:
+            elif self.recalled:
                 self._report()
 
     def hand_back(self) -> None:
@@ -183,6 +206,7 @@ class Account:
                 return {"type": "goodbye", "message": str(error)}
             if token != self._token:
                 self._resolved.clear()
+                self._told_use_bytes = 0
             self._token = token
             self._requests += 1
             request.connection, request.number = connection, self._requests
@@ -218,7 +242,10 @@ class Account:
                 self._cap.beside_bytes = answer["beside"]
                 self.has_had_grant = True
                 self.cramped = answer["cramped"]
-                if not isinstance(size, int):
+                self.spare_bytes, self.release = answer["spare"], "never"
+                # The terms of the last automatic lease no longer stand.
+                self._resolved = {k: v for k, v in self._resolved.items() if k[0] not in _AUTOMATIC}
+                if not isinstance(size, int) and size not in _AUTOMATIC:
                     self._resolved[size, inside] = answer["bytes"]
         return answer
 
@@ -257,9 +284,10 @@ class Account:
                         connection.send({"type": "surveyed", **self._cap.survey()})
                     elif chore["type"] == "recall" or self._linger_left_s() == 0:
                         self._linger_s = chore.get("lingerMs", self._linger_s * 1000) / 1000
+                        self.release = chore.get("release", self.release)
                         _cuda.free_during_captures()
                         for free_memory in on_recall:
-                            free_memory()
+                            free_memory(self)
                         self._report()
         finally:
             with self._lock:
@@ -278,7 +306,7 @@ class Account:
 
     def _linger_left_s(self) -> float | None:
         """How long until a recalled lease that has ended must be given up, if there is one."""
-        if not self._recalled or not self._left_bytes:
+        if not self.recalled or not self._left_bytes:
             return None
         return max(0.0, self._left_at + self._linger_s - time.monotonic())
 
@@ -292,7 +320,7 @@ class Account:
         if time.monotonic() >= self._left_at + self._linger_s:
             self._left_bytes = 0
         unread = bool(self._request and self._request.answer)
-        self._recalled = self._inside_bytes + self._left_bytes > 0 or unread
+        self.recalled = self._inside_bytes + self._left_bytes > 0 or unread
         # A library may refuse, as PyTorch does during a graph capture. The recall will be repeated.
         with contextlib.suppress(Exception):
             self._cap.trim(self._left_bytes)

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from gpu_arbiter._errors import GpuLeaseError, LeaseTooLargeError
 from gpu_arbiter._worker.gpus import LocalGpu
+from gpu_arbiter._worker.growth import Growth
 from gpu_arbiter.allocators import Block
 from gpu_arbiter.allocators.base import MIB
 
@@ -35,17 +36,23 @@ _BUILT_FOR = re.compile(
     r"[_-]cu(?:da)?(\d\d)x?-|\+cu(\d\d)\d\b|^(?:nvidia[_-]cuda[_-]runtime|cuda-version)-(\d\d)\."
 )
 _HEADING = "This need not mean that the GPU is full. Likely causes:"
+_ESTIMATED = (
+    "The task runs again with a larger one, unless it is a barrier task, has had all that there "
+    "is, or has run ten times."
+)
 
 # Attributes that mark an error, so that it is explained once however many leases it leaves.
 _RAN_OUT = "gpu_lease_ran_out"
 _HAS_CAUSES = "gpu_lease_has_causes"
 
 
-def explain(error: Exception, name: str, block: Block, gpu: LocalGpu) -> None:
+def explain(
+    error: Exception, name: str, block: Block, gpu: LocalGpu, growth: Growth | None
+) -> None:
     """For an error that is leaving a lease. Never raises."""
     with contextlib.suppress(Exception):
         if not ran_out(error):
-            _name_lease(error, name, block, gpu)
+            _name_lease(error, name, block, gpu, growth)
     add_likely_causes(error)
 
 
@@ -82,20 +89,26 @@ def set_message(error: BaseException, text: str) -> None:
             setattr(error, name, text)
 
 
-def _name_lease(error: Exception, name: str, block: Block, gpu: LocalGpu) -> None:
+def _name_lease(
+    error: Exception, name: str, block: Block, gpu: LocalGpu, growth: Growth | None
+) -> None:
     cap, account = gpu.cap, gpu.account
     text = cap.out_of_memory_text(error)
     if text is None and not _OUT_OF_MEMORY.search(str(error)):
         return
     if account and account.cramped:
         why = account.cramped
+    elif growth and growth.refusal:
+        why = f"It could not grow: {growth.refusal}"
     elif text is not None and cap.met_limit(error):
-        why = "Ask for more, or hold less at once."
+        why = _ESTIMATED if growth else "Ask for more, or hold less at once."
     else:
         why = f"The GPU refused the memory, not the lease. {account.holders() if account else ''}"
     mb, total_mb = gpu.lease_bytes(block) // MIB, cap.leased_bytes // MIB
     others = f" ({total_mb} MiB with the other open leases)" if total_mb > mb else ""
-    inside = f"This was inside GPU lease '{name}' of {mb} MiB{others}."
+    # The executor's PythonErrors reads these words, to tell whether a larger lease can be tried.
+    kind = "automatic GPU lease" if growth else "GPU lease"
+    inside = f"This was inside {kind} '{name}' of {mb} MiB{others}."
     set_message(error, f"{text or error}\n  {inside} {why.rstrip()}")
     setattr(error, _RAN_OUT, True)
 

@@ -12,7 +12,7 @@ import os
 import warnings
 from collections.abc import Callable
 
-from gpu_arbiter._errors import LeaseTooLargeError, NoGpuError
+from gpu_arbiter._errors import GpuLeaseError, LeaseTooLargeError, NoGpuError
 from gpu_arbiter._worker import task
 from gpu_arbiter._worker.account import Account, Size
 from gpu_arbiter.allocators import Block, Cap, cap_for
@@ -96,14 +96,11 @@ class LeasedGpu(LocalGpu):
     def enter(
         self, size: Size, name: str, timeout: float | None, nested_bytes: Callable[[LocalGpu], int]
     ) -> Block:
-        token = self.token
-        if name != self._last_name:
-            self._last_name = name
-            self._empty_caches()
-        size_bytes = self.account.take_if_granted(token, size)
+        self.prepare_for(name)
+        size_bytes = self.account.take_if_granted(self.token, size)
         block = self._cap_to(name, size_bytes, may_ask=True) if size_bytes else None
         if block is None:
-            size_bytes = self._ask(token, size, name, timeout, nested_bytes(self))
+            size_bytes = self.ask(size, name, timeout, nested_bytes(self))
             block = self._cap_to(name, size_bytes, may_ask=False)
         assert block is not None
         return block
@@ -115,12 +112,18 @@ class LeasedGpu(LocalGpu):
             self.account.note_peak(name, block.size_bytes, block.peak_bytes, failed)
             self.account.give_back(block.size_bytes)
 
+    def prepare_for(self, name: str) -> None:
+        if name != self._last_name:
+            self._last_name = name
+            self._empty_caches()
+
     def _empty_caches(self) -> None:
         """A lease counts the caches, but other code may need that room outside their libraries."""
         if not self.cap.leased_bytes and not self.cap.observing and self.cap.held_bytes():
             self.cap.trim()
 
-    def _ask(self, token: str, size: Size, name: str, timeout: float | None, nested: int) -> int:
+    def ask(self, size: Size, name: str, timeout: float | None, nested: int, **facts: int) -> int:
+        """Waits for one more lease, and returns its bytes. The caller sets the cap."""
         from gpu_arbiter import _cuda
 
         for free_memory in before_asking:
@@ -134,9 +137,17 @@ class LeasedGpu(LocalGpu):
         # Looking at a library may start CUDA, which must wait for the grant unless it has started.
         if has_context or isinstance(size, int) and self.cap.held_bytes():
             _, pinned = self.cap.make_way(size if isinstance(size, int) else EVERYTHING_BYTES)
-        return self.account.ask(
-            token, size, name, timeout, nested=nested, pinned=pinned, hasContext=has_context
-        )
+        facts = {"nested": nested, "pinned": pinned, "hasContext": has_context, **facts}
+        token = self.token
+        try:
+            return self.account.ask(token, size, name, timeout, **facts)
+        except GpuLeaseError:
+            # A child process can outlive a task, and then belongs to its worker's next one.
+            ticket = task.ask_executor_for_ticket()
+            if ticket is None or ticket.token in (token, None):
+                raise
+            self.token = ticket.token
+        return self.account.ask(self.token, size, name, timeout, **facts)
 
     def _cap_to(self, name: str, size_bytes: int, may_ask: bool) -> Block | None:
         """Caps the libraries to a lease that is granted. If that fails, the lease is given back.
@@ -204,6 +215,11 @@ def library_mode() -> str:
     if ticket is None or ticket.no_gpu is not None and _current() is None:
         return "off"
     return ticket.mode or "enforce"
+
+
+def is_measuring() -> bool:
+    """Whether this thread is inside a cap, and so uses a library only to measure or limit it."""
+    return any(gpu.cap.lock._is_owned() for gpu in list(_leased.values()))
 
 
 def hand_back_grants() -> None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
+from typing import Protocol
 
 from gpu_arbiter._errors import NoGpuError
 from gpu_arbiter._worker import gpus, threads
 from gpu_arbiter._worker.account import Size
-from gpu_arbiter._worker.gpus import LocalGpu
-from gpu_arbiter.allocators import Block
-from gpu_arbiter.allocators.base import MIB
+from gpu_arbiter._worker.gpus import LeasedGpu, LocalGpu
+from gpu_arbiter._worker.growth import Growth
+from gpu_arbiter.allocators import Block, Cap, cap
+from gpu_arbiter.allocators.base import MIB, Allocator
 
 
 class Lease:
@@ -27,7 +30,7 @@ class Lease:
 
     @property
     def mb(self) -> int:
-        """The size granted, in MiB."""
+        """The size granted, in MiB. That of an automatic lease changes as the block runs."""
         return self._gpu.lease_bytes(self._block) // MIB
 
     @property
@@ -43,7 +46,7 @@ class Lease:
     @property
     def enforced(self) -> tuple[str, ...]:
         """The libraries capped right now. Nothing stops any other from passing the lease."""
-        return self._gpu.cap.enforced() if any(x.lease is self for x in _open[:]) else ()
+        return self._gpu.cap.enforced() if self._gpu.cap.is_open(self._block) else ()
 
     @property
     def peak_mb(self) -> int:
@@ -57,22 +60,40 @@ class Lease:
 class OpenLease:
     """A lease as this package sees it. Users get only ``lease``."""
 
-    __slots__ = ("block", "gpu", "lease", "thread")
+    __slots__ = ("block", "gpu", "growth", "lease", "thread")
 
-    def __init__(self, name: str, block: Block, gpu: LocalGpu) -> None:
+    def __init__(self, name: str, block: Block, gpu: LocalGpu, growth: Growth | None) -> None:
         self.lease = Lease(name, block, gpu)
+        self.growth = growth
         self.block = block
         self.gpu = gpu
         self.thread = threading.get_ident()
 
+
+class Unasked(Protocol):
+    """The lease that the start-up hook takes for code that asks for none."""
+
+    growth: Growth | None
+
+    def current(self) -> Lease | None: ...
+
+    def suspend(self) -> None:
+        """Closes it, until ``resume`` has been called as often."""
+
+    def resume(self) -> None: ...
+
+
+# The hook sets this, if it is installed.
+unasked: Unasked | None = None
 
 _open: list[OpenLease] = []
 os.register_at_fork(after_in_child=_open.clear)
 
 
 def current_lease() -> Lease | None:
-    """The innermost lease that this thread has open, or ``None``."""
-    return next((x.lease for x in reversed(_of_this_thread())), None)
+    """The innermost lease that this thread has open, or else the task's automatic one, if any."""
+    innermost = next((x.lease for x in reversed(_of_this_thread())), None)
+    return innermost or (unasked.current() if unasked else None)
 
 
 def open_lease(
@@ -89,14 +110,22 @@ def open_lease(
         gpu = LocalGpu(None, None)
     if not capped:
         gpu = gpu.uncapped()
+    if unasked:
+        unasked.suspend()
     try:
-        block = gpu.enter(size, name, timeout, _nested_bytes)
-    except Exception as error:
+        if size == "auto" and isinstance(gpu, LeasedGpu):
+            opened = _open_automatic(name, timeout, gpu)
+        else:
+            opened = OpenLease(name, gpu.enter(size, name, timeout, _nested_bytes), gpu, None)
+    except BaseException as error:
         from gpu_arbiter._worker.diagnosis import explain_entry
 
-        explain_entry(error, nested=_nested_bytes(gpu) > 0)
+        if unasked:
+            unasked.resume()
+        if isinstance(error, Exception):
+            explain_entry(error, nested=_nested_bytes(gpu) > 0)
         raise
-    _open.append(opened := OpenLease(name, block, gpu))
+    _open.append(opened)
     threads.holders.append(opened.thread)
     return opened
 
@@ -110,9 +139,41 @@ def close_lease(opened: OpenLease, error: BaseException | None) -> None:
         if isinstance(error, Exception):
             from gpu_arbiter._worker.diagnosis import explain
 
-            explain(error, opened.lease.name, opened.block, opened.gpu)
+            explain(error, opened.lease.name, opened.block, opened.gpu, opened.growth)
     finally:
-        opened.gpu.leave(opened.lease.name, opened.block, error is not None)
+        try:
+            if opened.growth:
+                opened.growth.close(error is not None)
+            else:
+                opened.gpu.leave(opened.lease.name, opened.block, error is not None)
+        finally:
+            if unasked:
+                unasked.resume()
+
+
+def _open_automatic(name: str, timeout: float | None, gpu: LeasedGpu) -> OpenLease:
+    def outer_bytes() -> int:
+        return _nested_bytes(gpu, apart_from=growth.block)
+
+    growth = Growth(gpu, lambda: name, timeout, outer_bytes)
+    try:
+        torch_cuda = sys.modules.get("torch.cuda")
+        growth.start("estimate" if getattr(torch_cuda, "_initialized", False) else "auto")
+    except BaseException:
+        growth.close(failed=True)
+        raise
+    return OpenLease(name, growth.block, gpu, growth)
+
+
+def _grow(capped_by: Cap, allocator: Allocator, size_bytes: int) -> None:
+    """The thread's innermost lease grows if it is automatic. A size that was given is hard."""
+    leases = [x for x in _of_this_thread() or _open[:] if x.gpu.cap is capped_by]
+    growth = leases[-1].growth if leases else unasked.growth if unasked else None
+    if growth is not None and growth.gpu.cap is capped_by:
+        growth.cover(allocator, size_bytes)
+
+
+cap.growers.append(_grow)
 
 
 def _of_this_thread() -> list[OpenLease]:
@@ -120,5 +181,6 @@ def _of_this_thread() -> list[OpenLease]:
     return [opened for opened in _open[:] if opened.thread == thread]
 
 
-def _nested_bytes(gpu: LocalGpu) -> int:
-    return sum(x.block.size_bytes for x in _of_this_thread() if x.gpu.account is gpu.account)
+def _nested_bytes(gpu: LocalGpu, apart_from: Block | None = None) -> int:
+    blocks = [x.block for x in _of_this_thread() if x.gpu.account is gpu.account]
+    return sum(block.size_bytes for block in blocks if block is not apart_from)

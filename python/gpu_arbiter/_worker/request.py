@@ -9,13 +9,15 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, Union, cast, overload
 
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.lease import Lease, OpenLease, close_lease, open_lease
 from gpu_arbiter.allocators.base import MIB
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+Mb = Union[float, Literal["all", "auto"], None]
 
 _MAX_MB = 1 << 29
 _MAX_TIMEOUT_S = 1e9
@@ -28,7 +30,7 @@ def gpu_lease(mb: F) -> F: ...
 
 @overload
 def gpu_lease(
-    mb: float | Literal["all"] | None = None,
+    mb: Mb = None,
     *,
     timeout: float | None = None,
     name: str | None = None,
@@ -58,7 +60,8 @@ def gpu_lease(
     Args:
         mb: The most MiB that this process may hold inside the block, counting what earlier blocks
             of this stage or this name left in it. ``"all"`` is the most that the task could get;
-            ``None`` is a task slot's share, at least 2048.
+            ``None`` is a task slot's share, at least 2048. ``"auto"`` grows as CuPy and RMM
+            allocate; for other libraries it is an estimate, and a task that runs out runs again.
         timeout: The most seconds to wait. By default a wait lasts while the holders are working.
         name: Its name in errors and in ``status``; by default the function's.
         allow_cpu: With no GPU, yield a lease whose ``device`` is ``None`` rather than raise.
@@ -95,7 +98,9 @@ def parse_size(mb: Any, argument: str = "mb") -> Size:
         return "share"
     if isinstance(mb, str) and mb == "all":
         return "all"
-    raise TypeError(f'{argument} must be a number of MiB, "all" or None, not {mb!r}')
+    if isinstance(mb, str) and mb == "auto":
+        return "auto"
+    raise TypeError(f'{argument} must be a number of MiB, "all", "auto" or None, not {mb!r}')
 
 
 def _seconds(timeout: float | None) -> float | None:
@@ -145,7 +150,8 @@ class LeaseRequest:
 
     def _remake(self, name: str | None) -> Callable[[], LeaseRequest]:
         """A call to ``gpu_lease``, so that a pickle names nothing that a later release may move."""
-        mb = self._size // MIB if isinstance(self._size, int) else {"all": "all"}.get(self._size)
+        size = self._size
+        mb: Any = size // MIB if isinstance(size, int) else None if size == "share" else size
         options = {"timeout": self._timeout, "name": name, "allow_cpu": self._allow_cpu}
         return cast("Callable[[], LeaseRequest]", functools.partial(gpu_lease, mb, **options))
 

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import queue
 import sys
 from typing import NamedTuple
 
 from gpu_arbiter._errors import ArbiterUnavailableError
-from gpu_arbiter._worker.connection import PROTOCOL
+from gpu_arbiter._worker.connection import PROTOCOL, Connection, Message
 
 _TICKET_PROPERTY = "gpuArbiter.ticket"
+_FOLDER_VARIABLE = "GPU_ARBITER_FOLDER"
+_ANSWER_TIMEOUT_S = 30
+
+# Spark has run a task in this very process, or in the one from which it was forked.
+_has_had_context = False
+_childs_ticket: Ticket | None = None
 
 
 class Ticket(NamedTuple):
@@ -31,14 +39,40 @@ class Ticket(NamedTuple):
 
 
 def current_ticket() -> Ticket | None:
-    """The running task's ticket, or ``None`` outside a task."""
+    """The ticket of the task that this process runs or is a child of, or ``None``."""
+    global _has_had_context
+    if _childs_ticket is not None:
+        return _childs_ticket
     module = sys.modules.get("pyspark.taskcontext")
     context = module and module.TaskContext.get()
     try:
         text = context and context.getLocalProperty(_TICKET_PROPERTY)
     except AttributeError:  # A recall can find the next task's context half built.
         return None
-    return _parse(text) if context else None
+    if context:
+        _has_had_context = True
+        return _parse(text)
+    return None if _has_had_context else ask_executor_for_ticket()
+
+
+def ask_executor_for_ticket() -> Ticket | None:
+    """For a worker's child process: the ticket of the task that its worker is running now."""
+    global _childs_ticket
+    answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    text = None
+    with contextlib.suppress(KeyError, OSError, queue.Empty):
+        with open(os.path.join(os.environ[_FOLDER_VARIABLE], "executor.json")) as file:
+            address = json.load(file)
+        connection = Connection(address["port"], lambda _, answer: answers.put(answer))
+        try:
+            connection.send({"type": "whose", "secret": address["secret"], "pid": os.getpid()})
+            text = answers.get(timeout=_ANSWER_TIMEOUT_S).get("text")
+        finally:
+            connection.hang_up()
+    if text is None:
+        return None
+    _childs_ticket = _parse(text)
+    return _childs_ticket
 
 
 @functools.lru_cache(maxsize=1)
@@ -64,6 +98,11 @@ def stage_id() -> int | None:
     module = sys.modules.get("pyspark.taskcontext")
     context = module and module.TaskContext.get()
     return context.stageId() if context else None
+
+
+def is_barrier() -> bool:
+    module = sys.modules.get("pyspark.taskcontext")
+    return module is not None and isinstance(module.TaskContext.get(), module.BarrierTaskContext)
 
 
 def spark_is_running() -> bool:

@@ -10,6 +10,8 @@ from types import FrameType
 # Code in these waits on behalf of its caller.
 _TRANSPARENT = ("socket", "pyarrow", "threading", "queue", "concurrent", "multiprocessing.pool")
 
+_WAITS_ON_TASK = ("pyspark", "gpu_arbiter._worker.questions", "gpu_arbiter._worker.growth")
+
 # The thread of each open lease.
 holders: list[int] = []
 os.register_at_fork(after_in_child=holders.clear)
@@ -38,7 +40,7 @@ def _awaited(frame: FrameType | None) -> str | None:
     on_thread = frame is not None and _waits_for_thread(frame)
     while frame is not None and _within(frame, *_TRANSPARENT):
         frame = frame.f_back
-    if frame is not None and _within(frame, "pyspark", "gpu_arbiter._worker.questions"):
+    if frame is not None and _within(frame, *_WAITS_ON_TASK):
         return "task"
     return "thread" if on_thread else None
 

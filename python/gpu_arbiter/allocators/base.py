@@ -52,7 +52,7 @@ class Allocator(abc.ABC):
     def enter(self, shared: bool) -> None:
         """Makes the device current and puts the limit's hooks in place, as a block starts.
 
-        ``shared`` says that other libraries are under the same cap.
+        ``shared`` says that its limit can move: the cap has other libraries, or a lease grows.
         """
 
     @abc.abstractmethod
@@ -83,6 +83,10 @@ class Allocator(abc.ABC):
 
     def live_bytes(self) -> int:
         """The part of that which ``flush`` is sure to leave."""
+        return self.held_bytes()
+
+    def most_live_bytes(self) -> int:
+        """The peak of ``live_bytes``, if the library keeps one. That may date from any time."""
         return self.held_bytes()
 
     def least_bytes(self) -> int:

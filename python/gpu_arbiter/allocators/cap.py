@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -25,12 +26,16 @@ LIBRARIES = {
 # An allocation that waits for the cap's lock may hold a library's lock that the cap's holder needs.
 _LOCK_TIMEOUT_S = 10
 
+# What to call, with no lock held, when a library needs room and an open block can grow.
+growers: list[Callable[[Cap, Allocator, int], None]] = []
+
 
 class Block:
     """One open lease, as the cap sees it."""
 
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, grows: bool = False) -> None:
         self.size_bytes = size_bytes
+        self.grows = grows
         self.peak_bytes = 0
 
 
@@ -41,6 +46,9 @@ class Cap:
     limit has the others empty their caches and hand over their unused room, so an allocation fails
     only if the libraries together are out of room. PyTorch cannot ask, so it has all the room
     that the others have not asked for.
+
+    A block that grows may have no size. The libraries that can ask are then limited to what they
+    hold, so that their next allocation does ask, and the others are not limited.
     """
 
     def __init__(self, device: int | None) -> None:
@@ -73,15 +81,21 @@ class Cap:
         self.observing = True
         self.lock = DeviceKeepingLock()
 
-    def enter(self, size_bytes: int) -> Block:
+    def enter(self, size_bytes: int, grows: bool = False) -> Block:
         with self.lock:
             if self._blocks or self.observing:
                 self._note_peak()
-            block = Block(size_bytes)
+            block = Block(size_bytes, grows)
             leased_bytes = self.leased_bytes + size_bytes
             limit_bytes = self._limit_for(leased_bytes)
-            self._share(limit_bytes)
             self._blocks.append(block)
+            try:
+                if grows:
+                    self._enter_all()
+                self._share(limit_bytes)
+            except BaseException:
+                self._blocks.remove(block)
+                raise
             self.leased_bytes = leased_bytes
             self.limit_bytes = limit_bytes
             return block
@@ -108,6 +122,24 @@ class Cap:
             self.leased_bytes = size_bytes
             self.limit_bytes = total_bytes
             return block
+
+    def resize(self, block: Block, size_bytes: int) -> None:
+        with self.lock:
+            self._note_peak()
+            self.leased_bytes += size_bytes - block.size_bytes
+            self.limit_bytes = self._limit_for(self.leased_bytes)
+            self._moves += size_bytes > block.size_bytes
+            block.size_bytes = size_bytes
+            self._share(self.limit_bytes)
+
+    def lacks(self, size_bytes: int) -> bool:
+        """Whether so much more would pass the limit, even once the caches have been emptied."""
+        with self.lock:
+            room_bytes = self.limit_bytes - size_bytes
+            return self.held_bytes() > room_bytes and self._flush() > room_bytes
+
+    def is_open(self, block: Block) -> bool:
+        return block in self._blocks
 
     def leave(self, block: Block) -> None:
         with self.lock:
@@ -148,7 +180,7 @@ class Cap:
         with self.lock:
             if self.held_bytes() > self._limit_for(self.leased_bytes + lingering_bytes):
                 self._flush()
-            if self._blocks and sum(self._limits.values()) > self.limit_bytes:
+            if self._blocks and (sum(self._limits.values()) > self.limit_bytes or not self._limits):
                 self._share(self.limit_bytes)
 
     def held_bytes(self) -> int:
@@ -182,6 +214,11 @@ class Cap:
                 self._note_peak()
             return block.peak_bytes
 
+    def peak_live_bytes(self, block: Block) -> int:
+        """The block's peak, with as little of the caches as can be told."""
+        with self.lock:
+            return min(self.peak_bytes(block), sum(a.most_live_bytes() for a in self._allocators))
+
     def out_of_memory_text(self, error: BaseException) -> str | None:
         return next(filter(None, (a.out_of_memory_text(error) for a in self._allocators)), None)
 
@@ -214,7 +251,7 @@ class Cap:
             allocator = getattr(ours, LIBRARIES[module.__name__])(
                 module, self._device, self._make_room
             )
-            allocator.enter(shared=bool(self._allocators))
+            allocator.enter(shared=bool(self._allocators) or self._grows())
         except Exception as error:
             warn_uncapped(module.__name__, f"{type(error).__name__}: {error}")
         else:
@@ -226,7 +263,10 @@ class Cap:
 
     def _enter_all(self) -> None:
         for allocator in self._allocators:
-            allocator.enter(shared=len(self._allocators) > 1)
+            allocator.enter(shared=len(self._allocators) > 1 or self._grows())
+
+    def _grows(self) -> bool:
+        return not self.observing and any([block.grows for block in self._blocks])
 
     def _flush(self) -> int:
         self._note_peak()
@@ -255,8 +295,10 @@ class Cap:
         """Sets each library's limit: ``needy`` gets ``wanted_bytes``, and the last the rest."""
         if not limit_bytes or self.observing:
             self._limits = {}
+            grows = bool(self._blocks) and self._grows()
             for allocator in self._allocators:
-                allocator.set_limit(None)
+                asks = grows and allocator.appetite is Appetite.ASKS
+                allocator.set_limit(allocator.held_bytes() if asks else None)
         elif self._allocators:
             last = self._allocators[-1]
             limits = {allocator: allocator.held_bytes() for allocator in self._allocators}
@@ -274,6 +316,9 @@ class Cap:
             self._limits = self._last_limits = limits
 
     def _make_room(self, needy: Allocator, size_bytes: int) -> bool:
+        if size_bytes and self._grows():
+            for grow in growers:
+                grow(self, needy, size_bytes)
         if not self.lock.acquire(timeout=_LOCK_TIMEOUT_S):
             return False
         try:
@@ -282,7 +327,7 @@ class Cap:
             wanted_bytes = size_bytes and size_bytes + 512
             self._favour(needy)
             if before is None:  # No limit is in force.
-                self._moves += needy.drop_stale_limit()
+                self._moves += not self._grows() and needy.drop_stale_limit()
             else:
                 if self.held_bytes() + wanted_bytes > self.limit_bytes:
                     self._flush()

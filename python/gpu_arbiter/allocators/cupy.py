@@ -118,7 +118,7 @@ def _watch_set_allocator(cuda: Any) -> None:
 
 
 class _Retrying:
-    """The default pool's ``malloc``, asking the other libraries for room when it runs out."""
+    """The default pool's ``malloc``, asking the cap for room when it runs out."""
 
     def __init__(self, cuda: Any, pool: Any) -> None:
         self._cuda = cuda
@@ -128,10 +128,17 @@ class _Retrying:
         self.__self__ = pool
 
     def __call__(self, size: int) -> Any:
+        # At its limit CuPy collects garbage before it gives up, which takes tens of milliseconds.
+        pool = self.__self__
+        if 0 < pool.get_limit() < pool.total_bytes() + size and pool.free_bytes() < size:
+            self._ask(size)
         while True:
             try:
                 return self._malloc(size)
             except self._cuda.memory.OutOfMemoryError:
-                allocator = _by_device.get(self._cuda.runtime.getDevice())
-                if allocator is None or not allocator._make_room(allocator, size):
+                if not self._ask(size):
                     raise
+
+    def _ask(self, size: int) -> bool:
+        allocator = _by_device.get(self._cuda.runtime.getDevice())
+        return allocator is not None and allocator._make_room(allocator, size)

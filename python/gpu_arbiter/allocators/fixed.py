@@ -38,11 +38,11 @@ class FixedAllocator(Allocator):
         if obstacle := self._obstacle():
             self._give_up(f"{obstacle} makes it ignore its limit. Unset that.")
             return None
+        self._make_room(self, EVERYTHING_BYTES)
         if not self._limited:
             if self._room_bytes is not None:
                 self._give_up(self._too_late())
             return None
-        self._make_room(self, EVERYTHING_BYTES)
         assert self._room_bytes is not None
         wanted_bytes = min(self._room_bytes, users_limit_bytes or self._room_bytes)
         # To both libraries, 0 means the default.

@@ -18,6 +18,7 @@ class DeviceKeepingLock:
         self._lock = threading.RLock()
         self.acquire = self._lock.acquire
         self.release = self._lock.release
+        self._is_owned = self._lock._is_owned  # type: ignore[attr-defined]
         self._contexts: list[ctypes.c_void_p] = []
         self._driver: Any = None
         with contextlib.suppress(OSError):

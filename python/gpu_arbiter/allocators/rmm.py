@@ -8,6 +8,7 @@ device share RMM's part of the cap: one has all the spare room, and another take
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import re
 import threading
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from gpu_arbiter._errors import GpuLeaseError
 from gpu_arbiter.allocators.base import MIB, Allocator, warn_uncapped
 from gpu_arbiter.allocators.rmm_meter import Meter, chain
 
@@ -173,8 +175,10 @@ def _metered(mr: Any, device: int, resource: Any) -> tuple[Meter, Any]:
 
 def _on_failure(device: int, meter: Meter, size_bytes: int) -> bool:
     allocator = _allocators.get(device)
-    if allocator is not None and allocator.ask(meter, size_bytes):
-        return True
+    # RMM would turn a refused lease into a RuntimeError. Its own error is given the reason later.
+    with contextlib.suppress(GpuLeaseError):
+        if allocator is not None and allocator.ask(meter, size_bytes):
+            return True
     return meter.room_bytes() < size_bytes and any(h(size_bytes) for h in meter.handlers)
 
 

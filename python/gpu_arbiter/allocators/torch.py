@@ -75,7 +75,7 @@ class TorchAllocator(Allocator):
         if self._cuda.is_initialized():
             self._start()
         elif self._cappable:
-            self._cuda._lazy_call(self._start)
+            self._cuda._lazy_call(self._start_and_take_room)
 
     def _start(self) -> None:
         if self._cuda.get_allocator_backend() == "pluggable":
@@ -85,9 +85,13 @@ class TorchAllocator(Allocator):
         self._total_bytes = self._cuda.get_device_properties(self._device).total_memory
         self._peak.follow(self._module._C)
         self.appetite = Appetite.CANNOT_ASK
-        if self._limited:
-            self.enter(shared=False)
-        self._make_room(self, EVERYTHING_BYTES)
+
+    def _start_and_take_room(self) -> None:
+        self._start()
+        if self._cappable:
+            if self._limited:
+                self.enter(shared=False)
+            self._make_room(self, EVERYTHING_BYTES)
 
     def enter(self, shared: bool) -> None:
         if self._total_bytes and self._cuda.current_device() != self._device:
@@ -120,6 +124,9 @@ class TorchAllocator(Allocator):
 
     def live_bytes(self) -> int:
         return self._statistic("allocated_bytes")["current"]
+
+    def most_live_bytes(self) -> int:
+        return self._statistic("allocated_bytes")["peak"]
 
     def take_peak_bytes(self) -> int:
         return self._peak.take_bytes()

@@ -122,6 +122,13 @@ object Setting {
     "false",
     "The RAPIDS pool takes the whole budget, and [lends](rapids.md#lending) it to Python on demand.")
 
+  val AutoLease = new Setting(
+    "autoLease",
+    flag,
+    "false",
+    "Any Python task that uses the GPU takes an [automatic lease](automatic-leases.md), with no " +
+      "edit to its code.")
+
   val Headroom = new Setting("headroom", size, "512m", "Part of the budget that is never granted.")
 
   val ContextSize = new Setting(
@@ -157,6 +164,7 @@ object Setting {
       Budget,
       JvmPool,
       Lending,
+      AutoLease,
       Headroom,
       ContextSize,
       DeviceMemory,

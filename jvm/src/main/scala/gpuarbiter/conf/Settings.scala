@@ -17,6 +17,7 @@ final class Settings(conf: Map[String, String]) {
   import Settings._
 
   val mode: Mode = ModeSetting.getOrDefault(conf)
+  val autoLease: Boolean = mode != Mode.Off && AutoLease.getOrDefault(conf)
   val deviceMemoryBytes: Option[Long] = DeviceMemory.get(conf)
   val stallTimeoutMs: Long = StallTimeout.getOrDefault(conf)
   val resourceName: String = Rapids.resourceName(conf)

@@ -70,10 +70,13 @@ private object ExecutorSide {
       driver.executorId,
       driver.warn)
 
+    private val python = new PythonSide(settings.autoLease, name, driver)
+
     @volatile private var plan: Either[String, Seq[GpuBudget]] = Left("the plugin is off")
     @volatile private var services = Option.empty[GpuServices]
 
     def start(): Unit = {
+      python.start()
       if (enforcing) findGpus()
       if (settings.mode == Mode.Observe) {
         new OptionalPart(s"Nothing will be observed on $name", driver.warn)(findGpus())
@@ -87,7 +90,9 @@ private object ExecutorSide {
         case Left(_) if !enforcing => Protocol.offTicket
         case Left(why) => Protocol.noGpuTicket(why)
         case Right(budgets) =>
-          serve(budgets).admit(task, tasks.describe(task), tasks.gpuIndex(task))
+          val automatic = settings.autoLease && !tasks.hasSeveralGpus(task)
+          if (automatic) python.watch(task)
+          serve(budgets).admit(task, tasks.describe(task), tasks.gpuIndex(task), automatic)
       }
       SparkInternals.setTaskProperty(task, Protocol.TicketProperty, ticket, shared = driver.local)
     }
@@ -95,6 +100,7 @@ private object ExecutorSide {
     def close(): Unit = {
       reservations.close()
       Steering.undo()
+      python.close()
       synchronized(services.foreach(_.close()))
     }
 

@@ -8,6 +8,7 @@ import org.apache.spark.{SparkEnv, TaskContext}
 import gpuarbiter.conf.{Mode, Settings}
 import gpuarbiter.device.Cuda
 import gpuarbiter.faults.OptionalPart
+import gpuarbiter.host.Processes
 import gpuarbiter.ledger.{Decision, Event, Ledger, Snapshot, TaskInfo, Timing}
 import gpuarbiter.rpc.Messages
 import gpuarbiter.server.{Arbiter, Protocol, Server}
@@ -41,7 +42,8 @@ private[executor] final class GpuService(
       observing,
       budget.strangerBytes,
       mostBudgetBytes,
-      timing),
+      timing,
+      settings.autoLease),
     this)
   private val server = new Server(arbiter)
   private val sampler = new Sampler(
@@ -86,9 +88,9 @@ private[executor] final class GpuService(
     val thread = Thread.currentThread().getId
     val cpuMs = () => ManagementFactory.getThreadMXBean.getThreadCpuTime(thread) / 1000000
     arbiter.startTask(info, () => context.isInterrupted(), cpuMs, token)
-    context.addTaskFailureListener { (_: TaskContext, _: Throwable) =>
+    context.addTaskFailureListener { (_: TaskContext, error: Throwable) =>
       // Spark counts no failure for a task that has been killed by the time it ends.
-      if (arbiter.failTask(token)) {
+      if (arbiter.failTask(token, PythonErrors.ranOut(error))) {
         val deadlineMs = arbiter.nowMs + timing.preemptMs
         while (!context.isInterrupted() && arbiter.nowMs < deadlineMs) Thread.sleep(10)
       }
@@ -96,16 +98,23 @@ private[executor] final class GpuService(
     context.addTaskCompletionListener[Unit](_ => arbiter.endTask(token))
   }
 
-  def ticket(token: String): String =
-    Protocol.ticket(server.port, token, gpu.uuid, gpu.ordinal, sys.env.get(Cuda.Visible), observing)
+  def ticket(token: String, info: TaskInfo, automatic: Boolean): String = {
+    def when = if (arbiter.read(_.leasesAtStart(info.stage))) "atStart" else "onUse"
+    val auto = if (automatic) Some(when) else None
+    val visible = sys.env.get(Cuda.Visible)
+    Protocol.ticket(server.port, token, gpu.uuid, gpu.ordinal, visible, observing, auto)
+  }
 
   def waitingTasks: Seq[Long] =
     snapshot.waiters.filter(_.waitedMs >= timing.quietMs).map(_.task.id)
 
   def snapshot: Snapshot = arbiter.read(_.snapshot)
 
-  def retire(pid: Int): Unit =
-    reclaiming.execute(() => retiring(SparkInternals.retireWorker(SparkEnv.get, pid)))
+  /** A child process is retired with the worker that started it. */
+  def retire(pid: Int): Unit = reclaiming.execute { () =>
+    val worker = Processes.ancestorsUpToWorker(pid).lastOption.getOrElse(pid)
+    retiring(SparkInternals.retireWorker(SparkEnv.get, worker))
+  }
 
   def preempt(taskId: Long, reason: String): Unit =
     reclaiming.execute(() => driver.send(Messages.Preempt(taskId, reason)))

@@ -27,10 +27,10 @@ private[executor] final class GpuServices(
   all.foreach(_.start())
 
   /** Registers the task on its own thread, and returns its ticket for the GPU at `index`. */
-  def admit(context: TaskContext, info: TaskInfo, index: Int): String = {
+  def admit(context: TaskContext, info: TaskInfo, index: Int, automatic: Boolean): String = {
     val token = Arbiter.newToken()
     all.foreach(_.register(context, info, token))
-    all(index).ticket(token)
+    all(index).ticket(token, info, automatic)
   }
 
   def snapshots: Seq[Snapshot] = all.map(_.snapshot)

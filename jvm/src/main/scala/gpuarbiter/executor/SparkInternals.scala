@@ -4,8 +4,10 @@ import java.io.Closeable
 import java.lang.reflect.Field
 import java.util.Properties
 
+import scala.collection.JavaConverters._
 import scala.collection.mutable
 
+import org.apache.commons.lang3.ThreadUtils
 import org.apache.spark.{BarrierTaskContext, SparkEnv, TaskContext}
 
 /** All our reflection into Spark. */
@@ -32,11 +34,8 @@ private[executor] object SparkInternals {
    * Spark 3.5 would hand the dead worker to the next task. Only the pool knows, free of races,
    * that a worker is idle.
    */
-  def retireWorker(env: SparkEnv, pid: Int): Unit = {
-    val factories = env.synchronized {
-      get[collection.Map[AnyRef, AnyRef]](env, "pythonWorkers").values.toList
-    }
-    factories.foreach { factory =>
+  def retireWorker(env: SparkEnv, pid: Int): Unit =
+    factories(env).foreach { factory =>
       factory.synchronized {
         val handles = get[collection.Map[AnyRef, AnyRef]](factory, "daemonWorkers")
         get[mutable.Queue[AnyRef]](factory, "idleWorkers")
@@ -47,11 +46,32 @@ private[executor] object SparkInternals {
           }
       }
     }
+
+  def hasStartedPython(env: SparkEnv): Boolean = factories(env).nonEmpty
+
+  /** The running task of each Python worker, by pid. Only the thread that watches one knows it. */
+  def tasksOfWorkers(env: SparkEnv): Map[Int, TaskContext] = {
+    val pids = factories(env).flatMap { factory =>
+      factory.synchronized {
+        List("daemonWorkers", "simpleWorkers").flatMap(get[collection.Map[AnyRef, AnyRef]](factory, _))
+      }
+    }.toMap
+    val watched = for {
+      thread <- ThreadUtils.getAllThreads.asScala.toList
+      if thread.getClass.getName.endsWith("BasePythonRunner$MonitorThread")
+      context = get[TaskContext](thread, "context") if !context.isCompleted()
+      handle <- pids.get(get[AnyRef](thread, "worker"))
+    } yield pidOf(handle).toInt -> context
+    watched.toMap
   }
 
-  /** An `Integer` on 3.5; on 4.x a `ProcessHandle`, or Spark's own handle around one. */
+  private def factories(env: SparkEnv): List[AnyRef] =
+    env.synchronized(get[collection.Map[AnyRef, AnyRef]](env, "pythonWorkers").values.toList)
+
+  /** An `Integer` on 3.5; on 4.x a `ProcessHandle`, or Spark's own around one; or a `Process`. */
   private def pidOf(handle: AnyRef): Long = handle match {
     case pid: Number => pid.longValue
+    case process: Process => classOf[Process].getMethod("pid").invoke(process).asInstanceOf[Long]
     case _ =>
       val jdk = Class.forName("java.lang.ProcessHandle")
       val owner: Class[_] = if (jdk.isInstance(handle)) jdk else handle.getClass

@@ -32,8 +32,12 @@ private[executor] final class Tasks(slots: Slots, resourceName: String, addresse
       else if (gpus > 1) peers.size.min(gpuSlots)
       else peers.size
     val stage = StageId(context.stageId(), context.stageAttemptNumber())
-    TaskInfo(context.taskAttemptId(), stage, context.attemptNumber(), gpuSlots, barrierTasks)
+    TaskInfo(context.taskAttemptId(), stage, context.attemptNumber(), gpuSlots, barrierTasks, context.partitionId())
   }
+
+  /** A lease is on one GPU, and there is no telling which of several a task's code will use. */
+  def hasSeveralGpus(context: TaskContext): Boolean =
+    Option(context.resourcesJMap().get(resourceName)).exists(_.addresses.distinct.length > 1)
 
   private def assigned(context: TaskContext): Option[Int] =
     Option(context.resourcesJMap().get(resourceName))

@@ -42,6 +42,13 @@ object Processes {
     forked.orElse(sparks.headOption)
   }
 
+  /** A process's parent, and so on up to this JVM's Python worker. Empty if none started it. */
+  def ancestorsUpToWorker(pid: Int): List[Int] = {
+    val descendants = lineage(pid).takeWhile(_ != own).reverse
+    val worker = pythonWorker(descendants).filter(_ => lineage(pid).contains(own))
+    descendants.dropWhile(!worker.contains(_)).dropRight(1).reverse
+  }
+
   /**
    * Tells a live process from a later one with its pid. A zombie is not alive, unless its other
    * threads are still exiting.

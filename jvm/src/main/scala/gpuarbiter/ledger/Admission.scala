@@ -20,7 +20,7 @@ private[ledger] final class Admission(capacity: Capacity) {
    * model would only displace a worker that has them and does the same work. So it can be first
    * only if it is unusually large, or starving.
    */
-  val first: Option[Request] = candidates.find { r =>
+  val first: Option[Request] = (candidates.filter(growing) ::: candidates).find { r =>
     (!cold(r) && !lacksModel(r) || unusual(r) || starving(r)) && capacity.withinReach(r)
   }
 
@@ -40,6 +40,8 @@ private[ledger] final class Admission(capacity: Capacity) {
     if (capacity.midway(r)) 0 else if (first.contains(r)) 1 else if (cold(r)) 3 else 2
   }
 
+  private def growing(r: Request): Boolean = r.automatic && capacity.midway(r)
+
   private def cold(r: Request): Boolean = capacity.groupOf(r).chargeBytes == 0
 
   /** Other workers have loaded its lease's model, and there is no room for one more copy. */
@@ -54,7 +56,7 @@ private[ledger] final class Admission(capacity: Capacity) {
     usualBytes > 0 && r.task.needs.largestBytes > usualBytes
   }
 
-  private def starving(r: Request): Boolean = r.preemptedFor ||
+  private def starving(r: Request): Boolean = r.preemptedFor || growing(r) ||
     r.ask.timeoutMs.exists(state.elapsedMs(r.sinceMs) >= _ / 2) ||
     state.elapsedMs(r.sinceMs) >= state.timing.starvationMs &&
     capacity.workers.exists(_.lease.exists(_.stageId != r.owner.stageId))
@@ -70,6 +72,7 @@ private[ledger] final class Admission(capacity: Capacity) {
       if (w.grantedMs > f.sinceMs) w.chargeBytes else w.floorBytes
     }
     capacity.midway(r) && !pauses(r, f) || !cold(r) && patient ||
+    !(r.automatic && growing(f)) &&
     stayingBytes.sum + capacity.needBytes(r) + capacity.needBytes(f) <= state.capacityBytes
   }
 
@@ -84,6 +87,7 @@ private[ledger] final class Admission(capacity: Capacity) {
   /** A context stays until its worker exits, so it must leave room for what its stage often needs. */
   private def leavesRoomForUsual(r: Request): Boolean = !cold(r) || {
     val roomBytes = state.capacityBytes - r.worker.contextBytes
+    !(r.automatic && capacity.crowded(r.task.stage.smallestBytes, Some(r.worker))) &&
     r.task.stage.needs.largestBytes.min(roomBytes) <=
       roomBytes - capacity.floorBytes + mostResidentBytes
   }

@@ -46,7 +46,7 @@ private[ledger] final class Capacity(val state: LedgerState) {
     groupOf(request).workers.filter(w => w != request.worker && taskOf(w).contains(request.task))
 
   /** The worker has a lease open, or still has arrays that its task made in one. */
-  def holds(w: Worker): Boolean = w.grantBytes > 0 || w.takenBytes > state.noiseBytes
+  def holds(w: Worker): Boolean = w.inside || w.takenBytes > state.noiseBytes
 
   /** The request's task cannot release what it holds until it has been granted more. */
   def midway(request: Request): Boolean = groupOf(request).inside || request.grows
@@ -76,11 +76,14 @@ private[ledger] final class Capacity(val state: LedgerState) {
    * The request fits, but only if the next reading is as we expect: that workers have freed what
    * they say, and that the first contexts on this card are no larger than their charge.
    */
-  def awaitsReading(request: Request): Boolean = {
+  def awaitsReading(request: Request): Boolean =
+    surplusBytes(request) < 0 || terms(request).provisional
+
+  /** What is sure to be free once the request has been granted. */
+  def surplusBytes(request: Request): Long = {
     val unread = workers.filter(w => w != request.worker || w.unreadBeside(request))
     val unreadBytes = unread.map(_.unreadBytes).sum + state.departedBytes
-    cautiousBytes(request) + unreadBytes > freeBytes - state.unlentBytes ||
-    terms(request).provisional
+    freeBytes - state.unlentBytes - unreadBytes - cautiousBytes(request)
   }
 
   /** The request fits, but only once RAPIDS has lent more. */
@@ -100,6 +103,16 @@ private[ledger] final class Capacity(val state: LedgerState) {
 
   def excessFloorBytes(request: Request): Long =
     floorBytes - request.worker.floorBytes + needBytes(request) - state.capacityBytes
+
+  /**
+   * Whether fewer contexts would let more leases of that size run at once. Of 14000 MiB, four
+   * workers can each lease 2800, but beside five contexts only three can.
+   */
+  def crowded(leaseBytes: Long, joining: Option[Worker]): Boolean = leaseBytes <= state.capacityBytes && {
+    val contexts = (workers.filter(_.warm) ++ joining).map(_.contextBytes)
+    val atOnce = (state.capacityBytes - contexts.sum) / leaseBytes
+    contexts.nonEmpty && atOnce < state.capacityBytes / (leaseBytes + contexts.max)
+  }
 
   /** It would fit if all other workers exited. */
   def withinReach(request: Request): Boolean = terms(request).leastBytes <= state.capacityBytes
@@ -126,5 +139,5 @@ private[ledger] final class Capacity(val state: LedgerState) {
   /** The least with which a waiting group can take its next step. */
   def leastBytes(group: TaskGroup): Long =
     group.workers.filterNot(_.unreleased).map(w => w.contextBytes + w.grantBytes).sum +
-      group.requests.map(leaseBytes).min
+      group.requests.map(terms(_).requiredBytes).min
 }

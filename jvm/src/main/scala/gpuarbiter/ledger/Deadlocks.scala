@@ -11,6 +11,7 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
   def remedy: Option[Deadlocks.Remedy] =
     selfDeadlock
       .orElse(barrierDeadlock)
+      .orElse(growthDeadlock)
       .orElse(taskDeadlock)
       .orElse(ruleDeadlock)
       .orElse(loanDeadlock)
@@ -20,6 +21,20 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
   private def selfDeadlock = stuck
     .find(p => p.requests.nonEmpty && capacity.leastBytes(p) > state.ceilingBytes)
     .map(Deadlocks.FailTooLarge)
+
+  /**
+   * Leases that grow keep one another out, beside the contexts of the other tasks. It is cheaper to
+   * preempt the smallest of them than to close those workers.
+   */
+  private def growthDeadlock = {
+    val growers = stuck.filter(p => !p.barrier && p.inside && p.requests.exists(_.automatic))
+    val stayingBytes = capacity.groups.diff(growers).map(_.floorBytes).sum
+    val left = deadlock(growers, stayingBytes).sortBy(p => (-p.info.attempt, -p.chargeBytes))
+    left.drop(1).lastOption
+      .filter(_.info.attempt < MaxAttemptsOnSuspicion)
+      .filterNot(_ => left.head.requests.forall(capacity.excludedByFloors))
+      .map(Deadlocks.Preempt(_, left))
+  }
 
   /** Spark cannot rerun one barrier task, so a deadlock of nothing else fails its youngest stage. */
   private def barrierDeadlock = {
@@ -33,7 +48,8 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
 
   /**
    * Preempts the youngest holder. One that strangers keep out anyway loses least, so goes first. A
-   * task that runs again is the youngest again, so one that has often done so goes last.
+   * task that runs again is the youngest again, so one that has often done so goes last. But
+   * first, requests give up what they only wish for.
    */
   private def taskDeadlock = {
     val groups = deadlock(stuck)
@@ -42,7 +58,8 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
       .sortBy(p => (hopeless(p), !p.tasks.head.oftenRestarted))
     val victim =
       holders.filter(_.info.attempt < MaxAttempts).lastOption.map(Deadlocks.Preempt(_, groups))
-    victim.orElse(holders.filter(_.requests.nonEmpty).lastOption.map(Deadlocks.FailPreempted))
+    val wishful = groups.flatMap(_.requests).find(capacity.terms(_).wishful)
+    wishful.map(Deadlocks.DropWishes).orElse(victim).orElse(holders.filter(_.requests.nonEmpty).lastOption.map(Deadlocks.FailPreempted))
   }
 
   /** When every holder waits, no rule of order or caution may hold back a request that fits. */
@@ -89,7 +106,8 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
   /** See [[Capacity.strangersInDoubt]]. */
   private def strangerDeadlock = stuck
     .filter(p => capacity.strangersInDoubt && !p.barrier && p.chargeBytes > 0)
-    .find(_.info.attempt < MaxAttemptsOnSuspicion)
+    // An automatic lease may have spent some attempts on finding its size.
+    .find(p => p.info.attempt < (if (p.tasks.head.automatic) MaxAttempts else MaxAttemptsOnSuspicion))
     .map(Deadlocks.TestStrangers)
 
   /** The barrier stages that are stuck here, should those that hold this GPU be waiting on another. */
@@ -106,12 +124,24 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
 
   private def isStuck(group: TaskGroup): Boolean = {
     def quiet(sinceMs: Long) = state.elapsedMs(sinceMs) >= state.timing.quietMs
-    val waits = group.requests.exists(r => quiet(r.sinceMs)) ||
+    // Growing leases meet often, and nothing that could free them is slow to show.
+    def long(r: Request) = quiet(r.sinceMs) || r.automatic && state.elapsedMs(r.sinceMs) >= GraceMs
+    val waits = group.requests.exists(long) ||
       group.tasks.exists(t => state.blockedElsewhere(t.info.id))
     // A barrier task may spin in NCCL for as long as its peer waits.
-    def still(w: Worker) = group.barrier || w.still(quiet)
+    def still(w: Worker) = group.barrier || w.still(quiet) || awaitsRelative(group, w)
     waits && !group.tasks.exists(state.doomed) && group.workers.forall(w => w.confirmed && still(w))
   }
+
+  /**
+   * There is no telling how a process waits for its child, or a pool's process for work. So one
+   * that uses no CPU is taken to do that, once a child has long been waiting for a lease.
+   */
+  private def awaitsRelative(group: TaskGroup, w: Worker): Boolean =
+    state.elapsedMs(w.activeMs) >= state.timing.quietMs && group.requests.exists { r =>
+      state.elapsedMs(r.sinceMs) >= state.timing.preemptMs &&
+      (r.worker.ancestors(w.pid) || w.ancestors.nonEmpty && w.grantBytes == 0)
+    }
 
   private def holdEverything(groups: List[TaskGroup]): Boolean =
     groups.map(_.chargeBytes).sum == state.chargeBytes
@@ -120,11 +150,11 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
     group.requests.nonEmpty && capacity.leastBytes(group) > state.capacityBytes
 
   /**
-   * Those of `groups` that still wait after all other workers have exited and every group that
+   * Those of `groups` that still wait after all other workers have exited, but for `stayingBytes`, and every group that
    * then fits has finished too. Empty if only strangers are to blame. Oldest first.
    */
-  private def deadlock(groups: List[TaskGroup]): List[TaskGroup] = {
-    var availableBytes = state.capacityBytes - groups.map(_.chargeBytes).sum
+  private def deadlock(groups: List[TaskGroup], stayingBytes: Long = 0): List[TaskGroup] = {
+    var availableBytes = state.capacityBytes - stayingBytes - groups.map(_.chargeBytes).sum
     val steps =
       groups.map(p => p -> p.requests.map(capacity.extraBytes).fold(Long.MaxValue)(_ min _))
     val left = steps
@@ -147,6 +177,7 @@ private[ledger] object Deadlocks {
   final case class Preempt(group: TaskGroup, deadlock: List[TaskGroup]) extends Remedy
   final case class TestStrangers(group: TaskGroup) extends Remedy
   final case class PreemptForLoan(request: Request, victims: List[Task]) extends Remedy
+  final case class DropWishes(request: Request) extends Remedy
   final case class Shrink(request: Request) extends Remedy
   final case class FailUnlent(request: Request) extends Remedy
   final case class Waive(request: Request) extends Remedy

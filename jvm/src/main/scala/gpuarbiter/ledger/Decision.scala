@@ -10,13 +10,15 @@ object Decision {
    *
    * @param besideBytes what its cap allows beyond its leases; less than 0 if it allows less
    * @param cramped what to say if the lease runs out, where it has to count what others left
+   * @param spareBytes the part of an automatic lease that it has only while nobody else waits
    */
   final case class Grant(
       pid: Int,
       askId: Long,
       bytes: Long,
       besideBytes: Long = 0,
-      cramped: Option[String] = None)
+      cramped: Option[String] = None,
+      spareBytes: Long = 0)
       extends Decision
 
   final case class Refuse(pid: Int, askId: Long, refusal: Refusal, message: String) extends Decision
@@ -26,7 +28,8 @@ object Decision {
    *
    * @param lingerMs how long a block that has ended still counts as open, in case another follows
    */
-  final case class Recall(pid: Int, lingerMs: Long = 0) extends Decision
+  final case class Recall(pid: Int, lingerMs: Long = 0, release: Release = Release.Never)
+      extends Decision
 
   /** Have Spark close the worker, if it is idle. */
   final case class Retire(pid: Int) extends Decision
@@ -45,6 +48,17 @@ object Decision {
    * @param inPython the tasks that hold or await a lease. They look busy, but free nothing in RAPIDS.
    */
   final case class AwaitLoan(worthIt: Boolean, inPython: Set[Long] = Set.empty) extends ForRapids
+}
+
+/** When a recalled worker is to release an automatic lease that is still open. It can ask again. */
+sealed abstract class Release(val name: String)
+
+object Release {
+  case object Never extends Release("never")
+
+  /** At the end of a batch, or while it waits for Spark. */
+  case object AtRest extends Release("atRest")
+  case object Now extends Release("now")
 }
 
 /** Why a request ended without a grant. The client raises one error for each name. */

@@ -7,7 +7,13 @@ final case class StageId(id: Int, attempt: Int)
  * @param slots how many such tasks the GPU runs at once
  * @param barrierTasks how many tasks of its barrier stage share the GPU; 0 in other stages
  */
-final case class TaskInfo(id: Long, stage: StageId, attempt: Int, slots: Int, barrierTasks: Int)
+final case class TaskInfo(
+    id: Long,
+    stage: StageId,
+    attempt: Int,
+    slots: Int,
+    barrierTasks: Int,
+    partition: Int = 0)
 
 /** @param whole it is as large as can be had */
 sealed abstract class Size(val whole: Boolean)
@@ -23,6 +29,24 @@ object Size {
 
   /** A task slot's share. */
   case object Share extends Size(false)
+
+  /** What an automatic lease needs to start, or to allocate `moreBytes` beside its live arrays. */
+  final case class Auto(library: Library, moreBytes: Long = 0) extends Size(false)
+}
+
+/** The kind of library for which an automatic lease asks. */
+sealed trait Library
+
+object Library {
+
+  /** CuPy or RMM, which ask again whenever they meet the cap. */
+  case object Asks extends Library
+
+  /** PyTorch, which fails when it meets the cap. */
+  case object CannotAsk extends Library
+
+  /** One that no cap sees, or one that has yet to show itself. */
+  case object Unseen extends Library
 }
 
 /**
@@ -31,6 +55,7 @@ object Size {
  * @param nestedBytes the open leases of the asking thread, which cannot end while it waits
  * @param pinnedBytes cache that the worker cannot free, since live arrays were cut from it
  * @param hasContext the worker used the GPU before its first lease
+ * @param ancestors if a Python worker started it: its parent, and so on up to that worker
  */
 final case class Ask(
     id: Long,
@@ -39,7 +64,8 @@ final case class Ask(
     nestedBytes: Long,
     timeoutMs: Option[Long],
     pinnedBytes: Long = 0,
-    hasContext: Boolean = false)
+    hasContext: Boolean = false,
+    ancestors: Set[Int] = Set.empty)
 
 /**
  * A worker's word on its memory. By giving it, the worker gives up all but `insideBytes` of its grant.
@@ -64,8 +90,12 @@ object Event {
   final case class TaskStarted(task: TaskInfo) extends Event
   final case class TaskKilled(taskId: Long) extends Event
 
-  /** The task is about to end with an error. */
-  final case class TaskFailed(taskId: Long) extends Event
+  /**
+   * The task is about to end with an error.
+   *
+   * @param ranOut Python ran out of GPU memory, and not in a lease whose size the user gave
+   */
+  final case class TaskFailed(taskId: Long, ranOut: Boolean = false) extends Event
 
   final case class TaskEnded(taskId: Long) extends Event
   final case class TaskUsedCpu(taskId: Long) extends Event
@@ -90,6 +120,9 @@ object Event {
 
   /** Blocks that have ended. */
   final case class Surveyed(leases: Map[String, LeaseStats]) extends Event
+
+  /** The peak of live memory in the worker's latest automatic lease, which could not grow. */
+  final case class Used(pid: Int, bytes: Long) extends Event
 
   final case class WorkerUsedCpu(pid: Int) extends Event
 

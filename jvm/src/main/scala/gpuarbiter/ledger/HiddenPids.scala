@@ -142,8 +142,9 @@ private[ledger] final class HiddenPids(
     if (w.changedMs >= reading.beganMs || reading.parents(w.pid)) w.guess
     else {
       val allBytes = unseenBytes + movingBytes
+      val expectedBytes = if (w.open) w.expectedBytes else 0
       w.guess.copy(
-        mostBytes = w.guess.mostBytes.min(allBytes + coveredBytes(w)),
+        mostBytes = w.guess.mostBytes.min(allBytes + coveredBytes(w) + expectedBytes),
         earlierBytes = w.guess.earlierBytes.min(allBytes))
     }
 }

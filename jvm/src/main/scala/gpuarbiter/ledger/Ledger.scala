@@ -16,6 +16,7 @@ import gpuarbiter.ledger.Event._
  * @param observing count as usual, but grant every request at once
  * @param strangerBytes what strangers had on the card when the split was made
  * @param mostBudgetBytes how far the budget may grow as they leave
+ * @param autoLease tasks take automatic leases unasked
  */
 final class Ledger(
     split: Split,
@@ -24,8 +25,9 @@ final class Ledger(
     observing: Boolean = false,
     strangerBytes: Long = 0,
     mostBudgetBytes: Long = 0,
-    timing: Timing = Timing()) {
-  private val state = new LedgerState(split, observing, timing, strangerBytes)
+    timing: Timing = Timing(),
+    autoLease: Boolean = false) {
+  private val state = new LedgerState(split, observing, timing, strangerBytes, autoLease)
   private val outbox = new Outbox
   private val transitions = new Transitions(state, outbox, place)
 
@@ -33,7 +35,7 @@ final class Ledger(
     require(nowMs >= state.nowMs, "time runs backwards")
     transitions.record(event, nowMs)
     event match {
-      case _: WorkerUsedCpu | _: TaskUsedCpu | _: Surveyed => // These free nothing.
+      case _: WorkerUsedCpu | _: TaskUsedCpu | _: Surveyed | _: Used => // These free nothing.
       case _ =>
         serveWaiters(tick = event == Tick)
         if (state.split.lends) serveRapids(tick = event == Tick)
@@ -47,6 +49,9 @@ final class Ledger(
 
   /** Whether the card should be read now, rather than at the usual time. */
   def wantsReading: Boolean = state.wantsReading
+
+  /** Whether the stage's tasks use the GPU in a way that their workers cannot see coming. */
+  def leasesAtStart(stage: StageId): Boolean = state.stages.get(stage).exists(_.leasesAtStart)
 
   /** The budget to reserve on the host. It takes effect with `Reserved`. */
   def booking: Booking = {
@@ -93,7 +98,7 @@ final class Ledger(
       state.unleased.map { case (pid, u) => taskless(pid, Snapshot.NoLease, u.bytes) }
     val waiters = state.waiting.toList.map { r =>
       val waitedMs = state.elapsedMs(r.sinceMs)
-      Snapshot.Waiter(r.worker.pid, r.ask.name, r.task.info, capacity.leaseBytes(r), waitedMs)
+      Snapshot.Waiter(r.worker.pid, r.ask.name, r.task.info, capacity.terms(r).askedBytes, waitedMs)
     }
     val jvmBytes = state.jvmShortfallBytes
     val strangerBytes = state.shortfallBytes - jvmBytes
@@ -135,7 +140,7 @@ final class Ledger(
 
   private def reclaim(capacity: Capacity, first: Option[Request]): Unit = {
     for ((worker, lingerMs) <- Reclaim.recalls(capacity, first))
-      transitions.recall(worker, lingerMs)
+      transitions.recall(worker, lingerMs, Reclaim.release(state, worker))
     Reclaim.retiree(capacity, first).foreach(transitions.retire)
     Reclaim.unleasedRetiree(capacity).foreach(transitions.retireUnleased)
   }
@@ -151,7 +156,7 @@ final class Ledger(
     else if (tick)
       loans.holderToPreempt.fold(transitions.advise(advice))(transitions.preemptForLoan)
     if (state.rapidsWantsMemory) reclaim(capacity, None)
-    else Reclaim.idleRecalls(state).foreach(transitions.recall(_, 0))
+    else Reclaim.idleRecalls(state).foreach(w => transitions.recall(w, 0, Reclaim.release(state, w)))
   }
 
   /**
@@ -183,6 +188,7 @@ final class Ledger(
       case Deadlocks.Preempt(group, deadlock) => transitions.preempt(group, deadlock)
       case Deadlocks.TestStrangers(group) => transitions.preemptToTestStrangers(group)
       case Deadlocks.PreemptForLoan(r, victims) => transitions.preemptForLoan(r, victims)
+      case Deadlocks.DropWishes(request) => transitions.dropWishes(request)
       case Deadlocks.Shrink(request) => transitions.shrink(request)
       case Deadlocks.FailUnlent(r) => transitions.refuseUnlent(r, words.unlent(r))
       case Deadlocks.Waive(request) =>

@@ -14,8 +14,24 @@ private[ledger] final class Stage(val strangerBytesAtStart: Long) {
   var recent = List.empty[Task]
   var needs: Needs = Needs()
 
-  /** The least that one worker has needed. */
+  /** The least that one worker has needed; of automatic leases, what most stay within. */
   var smallestBytes: Long = Long.MaxValue
+
+  /** The latest of its tasks to have asked for an automatic lease, newest first. */
+  var automatic = List.empty[Task]
+  var history: History = History()
+
+  /** The most unseen memory that a worker has held for it. */
+  var unseenBytes = 0L
+
+  /** One of its tasks has finished or used a capped library, so none need run alone to be measured. */
+  var measured = false
+
+  /** It has used the GPU without asking, so its later tasks take a lease as they start. */
+  var leasesAtStart = false
+
+  /** What the next attempt of a partition starts with. */
+  var restarts = Map.empty[Int, Estimate]
 }
 
 private[ledger] final class Task(val info: TaskInfo, val stage: Stage) {
@@ -35,6 +51,28 @@ private[ledger] final class Task(val info: TaskInfo, val stage: Stage) {
   /** RAPIDS was short of memory in this task, and could not wait for the loan. */
   var leftShort = false
 
+  /** Its automatic leases' largest request, and the largest made halfway, contexts included. */
+  var peakBytes = 0L
+  var grownBytes = 0L
+
+  /** The most that they have needed for capped libraries. */
+  var cappedBytes = 0L
+
+  /** For a library that cannot grow: its largest lease, and the most that it has used. */
+  var estimatedBytes = 0L
+  var usedBytes = 0L
+
+  /** What its latest automatic lease had set aside for unseen memory. */
+  var expectedBytes = 0L
+
+  /** A larger lease would not help it: it has had all that there is, or has been refused. */
+  var atLimit = false
+  var failed = false
+  var finished = false
+  val leasedAtStart: Boolean = stage.leasesAtStart
+
+  def automatic: Boolean = peakBytes > 0
+
   def barrier: Boolean = info.barrierTasks > 0
 
   def canRunAgain: Boolean = !barrier && info.attempt < MaxAttempts
@@ -46,7 +84,8 @@ private[ledger] final class Request(
     val worker: Worker,
     val task: Task,
     val ask: Ask,
-    val sinceMs: Long) {
+    val sinceMs: Long,
+    val automatic: Boolean) {
 
   /** It is its task's largest yet, and the task still has arrays from an earlier lease. */
   var grows = false
@@ -59,6 +98,9 @@ private[ledger] final class Request(
 
   /** It was in a deadlock for which a task was preempted. */
   var preemptedFor = false
+
+  /** It was in a deadlock, and so takes only what it cannot do without. */
+  var modest = false
 
   /** Every holder was waiting, so only its loan may hold it back. */
   var waived = false
@@ -120,11 +162,15 @@ private[ledger] final class LedgerState(
     var split: Split,
     val observing: Boolean,
     val timing: Timing,
-    var strangerBytes: Long) {
+    var strangerBytes: Long,
+    val autoLease: Boolean) {
   var nowMs = 0L
 
   /** When memory last came back, or a holder last worked. */
   var progressMs: Long = Never
+
+  /** When a request was last seen waiting. */
+  var waitedMs: Long = Never
 
   /** Tasks that cannot go on until the ledger of another GPU grants a request. */
   var blockedElsewhere = Set.empty[Long]
@@ -202,6 +248,10 @@ private[ledger] final class LedgerState(
   def rapidsWantsMemory: Boolean =
     loan.askedBytes > 0 && (loan.shortages.nonEmpty || elapsedMs(loan.spilledMs) < SpillMs)
 
+  /** Nobody else waits for memory, or has done lately. */
+  def calm: Boolean =
+    !observing && waiting.size <= 1 && elapsedMs(waitedMs) >= TurnMs && !rapidsWantsMemory
+
   /** The longest of RAPIDS's present waits. */
   def rapidsShortMs: Long = loan.shortages.values.map(elapsedMs).foldLeft(0L)(_ max _)
 
@@ -228,8 +278,10 @@ private[ledger] final class LedgerState(
     val changed =
       workers.valuesIterator.exists(_.changedMs >= readMs) || departed.exists(_.goneMs >= readMs)
     val due = elapsedMs(readMs) >= RereadMs
-    if (waiting.isEmpty && !rapidsWantsMemory) changed && due
-    else changed || due && (departed.nonEmpty || contextsUnknown)
+    val measuring =
+      workers.valuesIterator.exists(w => w.measuring && elapsedMs(w.grantedMs) < MeasureMs)
+    if (waiting.isEmpty && !rapidsWantsMemory) (changed || measuring) && due
+    else changed || due && (departed.nonEmpty || contextsUnknown || measuring)
   }
 
   def elapsedMs(sinceMs: Long): Long = nowMs - sinceMs

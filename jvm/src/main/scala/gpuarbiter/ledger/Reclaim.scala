@@ -33,6 +33,19 @@ private[ledger] object Reclaim {
       }
     }
 
+  /**
+   * A lease for unseen memory or a barrier task cannot count on asking again in time, so it gives
+   * way only to its own task. A child process has no batches, so it gives way once it is idle.
+   */
+  def release(state: LedgerState, w: Worker): Release = w.automaticFor.fold[Release](Release.Never) {
+    task =>
+      val siblingWaits = state.waiting.exists(r => r.task == task && r.worker != w)
+      val quiet = state.elapsedMs(w.activeMs) >= state.timing.quietMs
+      if (siblingWaits && quiet || w.ancestors.nonEmpty && w.task.isEmpty) Release.Now
+      else if (siblingWaits || !w.uncapped && !task.barrier) Release.AtRest
+      else Release.Never
+  }
+
   /** With no one waiting, RAPIDS still gets back what idle workers have been granted. */
   def idleRecalls(state: LedgerState): List[Worker] = state.workers.values.toList.filter { w =>
     recallable(w) && w.task.isEmpty && w.recalledMs == Never &&
@@ -79,17 +92,8 @@ private[ledger] object Reclaim {
     else Some(state.unleased.minBy { case (pid, u) => (u.retiredMs, pid) }._1)
   }
 
-  /**
-   * Each worker's context costs memory. If fewer workers would let more leases run at once, a worker
-   * is closed as soon as its task ends. Of 14000 MiB, four workers can each lease 2800, but beside
-   * five contexts only three can.
-   */
+  /** If so, a worker is closed as soon as its task ends. */
   private def crowded(capacity: Capacity): Boolean =
-    capacity.state.waiting.exists(_.worker.warm) && {
-      import capacity.state
-      val contexts = capacity.workers.filter(_.warm).map(_.contextBytes)
-      val leaseBytes = state.tasks.values.map(_.stage.smallestBytes).min
-      val atOnce = (state.capacityBytes - contexts.sum) / leaseBytes
-      atOnce < state.capacityBytes / (leaseBytes + contexts.max)
-    }
+    capacity.state.waiting.exists(r => r.worker.warm || r.automatic) &&
+      capacity.crowded(capacity.state.tasks.values.map(_.stage.smallestBytes).min, None)
 }

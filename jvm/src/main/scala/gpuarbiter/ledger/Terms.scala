@@ -8,6 +8,9 @@ import gpuarbiter.budget.Sizes.{MiB, wholeMiB}
  * A lease counts what its own stage or name left in the worker. What others left is charged beside
  * it: a lease of 2000 on a worker with another job's 1500 model costs 3500. Where that cannot fit,
  * the lease has to count that too, and is *cramped*.
+ *
+ * An automatic lease is its live arrays and the allocation in hand, or its [[Estimate]] if that is
+ * more. Its unseen memory is set aside beside its cap.
  */
 private[ledger] final class Terms(capacity: Capacity, request: Request) {
   import request.{ask, task, worker}
@@ -28,13 +31,79 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
     room(state.capacityBytes - rapidsBytes - capacity.queuedBarrierBytes(request)) - siblings.sum
   }
 
-  val leaseBytes: Long = ask.size match {
+  private val estimate = ask.size match {
+    case auto: Size.Auto if !state.observing && !task.barrier =>
+      Estimate.of(task, auto, own.cappedBytes)
+    case _ => Estimate()
+  }
+
+  /** Nothing is known of its stage, and it may use a library that no cap can hold. */
+  val runsAlone: Boolean = ask.size == Size.Auto(Library.Unseen) && !task.stage.measured &&
+    task.stage.unseenBytes == 0 && state.following && !state.observing && !task.barrier
+
+  /** What can be had without closing a worker, or taking RAPIDS below its usual half. */
+  private lazy val readyBytes = {
+    val staying = capacity.workers.diff(worker :: capacity.siblings(request)).map { w =>
+      if (runsAlone && w.task.exists(_.stage != task.stage)) w.chargeBytes else w.floorBytes
+    }
+    roomBytes - state.sparedBytes(_.usualBytes) - staying.sum - others.bytes
+  }
+
+  /** How much of a wish to wait for at any cost, given what else the request takes. */
+  private def required(wish: Wish, takenBytes: Long): Long =
+    if (wish.leastBytes <= 0) 0
+    else {
+      val mostBytes = (allBytes + own.unseenBytes + state.unleasedBytes).min(room(state.ceilingBytes))
+      wholeMiB(wish.leastBytes.min(mostBytes - takenBytes)).max(0)
+    }
+
+  private def wished(wish: Wish, takenBytes: Long): Long =
+    if (wish.mostBytes <= 0 || request.modest) 0 else wholeMiB(wish.mostBytes.min(readyBytes - takenBytes)).max(0)
+
+  private val leaseWish =
+    Wish(estimate.lease.leastBytes - worker.grantBytes, estimate.lease.mostBytes - worker.grantBytes)
+
+  val requiredLeaseBytes: Long = ask.size match {
     case Size.Exactly(bytes) => bytes
+    case Size.Auto(_, moreBytes) =>
+      // One that runs alone has no room to spare, so that any capped allocation shows itself.
+      val exactBytes = (own.cappedBytes + moreBytes).max(1)
+      val totalBytes = if (runsAlone) exactBytes else wholeMiB(exactBytes + MiB - 1)
+      (totalBytes - worker.grantBytes).max(required(leaseWish, 0))
     case Size.All | Size.Fit => atLeastCounted(allBytes)
     case Size.Share =>
       val partBytes = state.capacityBytes - state.sparedBytes(_.usualBytes)
       val shareBytes = partBytes / task.info.slots - worker.contextBytes
       atLeastCounted(wholeMiB(shareBytes).max(Terms.SmallestShareBytes).min(allBytes))
+  }
+
+  val leaseBytes: Long = requiredLeaseBytes.max(wished(leaseWish, estimate.unseen.leastBytes))
+
+  private val requiredUnseenBytes = required(estimate.unseen, leaseBytes)
+
+  /** The part of `reserveBytes` that is for an automatic lease's own unseen memory. */
+  val expectedBytes: Long = requiredUnseenBytes.max(
+    wished(if (runsAlone) Wish(0, state.ceilingBytes) else estimate.unseen, leaseBytes))
+
+  /** What it adds to the open leases if it gets only what it cannot do without. */
+  def requiredBytes: Long = requiredLeaseBytes + requiredUnseenBytes
+
+  /** It would take less, rather than have a task preempted. */
+  def wishful: Boolean = leaseBytes + expectedBytes > requiredBytes
+
+  /** What messages say that it asked for. */
+  def askedBytes: Long =
+    if (request.automatic) worker.grantBytes + leaseBytes + expectedBytes else leaseBytes
+
+  /**
+   * What a growing lease gets on top while nobody has had to wait, so that it seldom has to ask:
+   * half as much again, or enough for its cache. A recall takes back what it has not used.
+   */
+  def spareBytes: Long = ask.size match {
+    case Size.Auto(library, _) if library != Library.CannotAsk && !runsAlone && state.calm =>
+      val wantedBytes = (leasesBytes / 2).max(worker.heldBytes - leasesBytes)
+      wholeMiB(wantedBytes.min(capacity.surplusBytes(request))).max(0)
+    case _ => 0
   }
 
   /**
@@ -67,7 +136,7 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
   def guess: Guess = {
     val before = worker.guess
     val earlierBytes = if (worker.unrelated(request)) before.mostBytes else before.earlierBytes
-    val mostBytes = before.mostBytes.max(earlierBytes + leasesBytes + besideBytes)
+    val mostBytes = before.mostBytes.max(earlierBytes + leasesBytes + besideBytes + expectedBytes)
     before.copy(mostBytes = mostBytes, earlierBytes = earlierBytes)
   }
 
@@ -79,7 +148,9 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
 
   /** What is set aside beyond the cap: others' memory that it does not cover, and expected overruns. */
   val reserveBytes: Long = {
-    val overrunBytes = state.overruns.get(ask.name).fold(0L)(_.bytes)
+    val overrunBytes =
+      if (request.automatic) expectedBytes.max(own.unseenBytes)
+      else state.overruns.get(ask.name).fold(0L)(_.bytes)
     val doubtBytes = worker.guess.doubtBytes.min(worker.unseenBytes)
     val wantedBytes =
       if (ask.size.whole) worker.unseenBytes
@@ -87,14 +158,17 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
         (othersUnseenBytes + overrunBytes).max(doubtBytes) + others.cappedBytes - othersBesideBytes
     // Doubt is settled by a preemption, which a barrier task cannot have, nor a context deserve.
     val firm = doubtBytes > worker.contextBytes && !task.barrier
-    upTo(besideBytes)(wantedBytes).max(if (firm) doubtBytes else 0)
+    upTo(besideBytes)(wantedBytes).max(if (firm) doubtBytes else 0).max(requiredUnseenBytes)
   }
 
   /** The worker's context and leases, this one included. */
-  def leastBytes: Long = worker.contextBytes + leasesBytes
+  def leastBytes: Long = worker.contextBytes + worker.grantBytes + requiredBytes
+
+  /** What it would need with nothing that is only wished for. */
+  def unwishedBytes: Long = needBytes - (leaseBytes - requiredLeaseBytes) - (if (runsAlone) expectedBytes else 0)
 
   /** What the worker needs of Python's part. */
-  def needBytes: Long = leastBytes + besideBytes + reserveBytes
+  def needBytes: Long = worker.contextBytes + leasesBytes + besideBytes + reserveBytes
 
   /**
    * Others' unseen memory that the lease has to count. A little is only a context, unless pids are
@@ -122,8 +196,8 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
     case _ => false
   }))
 
-  def cramped: Boolean = crampedBytes > 0 || pinnedInsideBytes > 0 ||
-    namesakes.cappedBytes > state.noiseBytes || namesakes.unseenBytes > worker.contextBytes
+  def cramped: Boolean = crampedBytes > 0 || pinnedInsideBytes > 0 || !request.automatic &&
+    (namesakes.cappedBytes > state.noiseBytes || namesakes.unseenBytes > worker.contextBytes)
 
   /** The terms are worse for unseen memory that the worker may have freed since the last reading. */
   def provisional: Boolean =
@@ -139,4 +213,5 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
 
 private[ledger] object Terms {
   val SmallestShareBytes: Long = 2048 * MiB
+  val StepBytes: Long = 64 * MiB
 }

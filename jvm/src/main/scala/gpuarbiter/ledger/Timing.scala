@@ -45,6 +45,9 @@ object Timing {
   /** The least time between readings that no request is waiting for. */
   val RereadMs = 50L
 
+  /** For how long the card is read that often, while a stage's first task is measured. */
+  val MeasureMs = 10000L
+
   /** How long a request outlasts its `timeout`, if only a reading stands between it and its grant. */
   val ReadingMs = 1000L
 
@@ -66,7 +69,7 @@ object Timing {
   /** A partition that has run this often is not preempted again. */
   val MaxAttempts = 10
 
-  /** Nor is one that has run this often, on the mere chance that it holds a stranger's memory. */
+  /** Nor is one that has run this often, on a mere guess that it is in the way. */
   val MaxAttemptsOnSuspicion = 5
 
   /** A worker that outlives so many retirements is still needed by a task. */

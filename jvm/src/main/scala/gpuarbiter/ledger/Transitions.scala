@@ -26,7 +26,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     event match {
       case TaskStarted(info) => if (!state.tasks.contains(info.id)) start(info)
       case TaskKilled(id) => state.tasks.get(id).foreach(kill(_, "its task was killed"))
-      case TaskFailed(id) => state.tasks.get(id).foreach(fail)
+      case TaskFailed(id, ranOut) => state.tasks.get(id).foreach(fail(_, ranOut))
       case TaskEnded(id) => state.tasks.get(id).foreach(end)
       case TaskUsedCpu(id) => state.tasks.get(id).foreach(noteWork)
       case Asked(pid, taskId, ask, usage) =>
@@ -35,6 +35,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         if (!worker.lastAskId.contains(ask.id)) enqueue(worker, taskId, ask, usage)
       case report: Reported => state.workers.get(report.pid).foreach(hear(_, report))
       case Surveyed(leases) => leases.foreach { case (name, stats) => hearPeak(name, stats) }
+      case Used(pid, bytes) => state.workers.get(pid).flatMap(_.automaticFor).foreach(hearUse(_, bytes))
       case WorkerUsedCpu(pid) =>
         state.workers.get(pid).foreach { worker =>
           worker.activeMs = nowMs
@@ -54,6 +55,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
       case Tick =>
         forgetOldStages()
         noteRoom()
+        if (state.waiting.nonEmpty) state.waitedMs = nowMs
     }
   }
 
@@ -74,6 +76,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   /** Its workers stay charged: one may still be inside a block, and all have contexts. */
   private def end(task: Task): Unit = {
+    if (task.automatic && !task.killed && !task.failed) finishAutomatic(task)
     kill(task, "its task has ended")
     state.workers.values.filter(_.task.contains(task)).foreach(assign(_, None))
     state.workers.values.filter(_.lastTask.contains(task)).foreach { worker =>
@@ -106,9 +109,11 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
       state.progressMs = state.nowMs
   }
 
-  private def fail(task: Task): Unit = {
+  private def fail(task: Task, ranOut: Boolean): Unit = {
+    task.failed = true
     if (task.leftShort && !state.doomed(task)) outbox.warn("left short")(wording().leftShort(task))
     runAgain(task)
+    if (ranOut) runAgainWithMore(task)
   }
 
   private def noteWork(worker: Worker): Unit =
@@ -137,7 +142,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         believe(worker, usage)
         if (!worker.grantedInTask) worker.inheritedBytes = worker.residentBytes
         if (worker.leaseName.isEmpty) worker.leaseName = ask.name
-        val request = new Request(worker, task, ask, state.nowMs)
+        worker.ancestors = ask.ancestors
+        val request = requestFor(worker, task, ask)
         worker.request = Some(request)
         state.waiting += request
         if (state.observing) grant(new Capacity(state), request)
@@ -146,11 +152,20 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     }
   }
 
+  /** A barrier task can neither be preempted nor run again, so its automatic lease starts as "all". */
+  private def requestFor(worker: Worker, task: Task, ask: Ask): Request = ask.size match {
+    case Size.Auto(library, _) =>
+      if (library != Library.Unseen) endMeasuring(worker, task.stage)
+      val whole = task.barrier && worker.grantBytes == 0 && !state.observing
+      new Request(worker, task, if (whole) ask.copy(size = Size.All) else ask, state.nowMs, true)
+    case _ => new Request(worker, task, ask, state.nowMs, automatic = false)
+  }
+
   /** Refuses at once what can never be served, and learns the stage's needs from the rest. */
   private def screen(capacity: Capacity, request: Request): Unit = {
     import request.{task, worker}
-    val leaseBytes = capacity.leaseBytes(request)
-    val ownBytes = worker.contextBytes + request.ask.nestedBytes + leaseBytes
+    val ownBytes =
+      worker.contextBytes + request.ask.nestedBytes + capacity.terms(request).requiredBytes
     // The other tasks of a barrier stage will need as much as this one, if they have asked for it.
     val allBytes = ownBytes +
       capacity.groupOf(request).tasks.filter(_ != task).map(_.askedBytes.min(ownBytes)).sum
@@ -167,19 +182,22 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
   /** A claim is what a task needs while it cannot let go: of an open lease, or of its arrays. */
   private def learn(capacity: Capacity, request: Request): Unit = {
     import request.{task, worker}
-    val sizeBytes = worker.grantBytes + capacity.leaseBytes(request)
+    val sizeBytes = worker.grantBytes + capacity.terms(request).requiredBytes
     val siblings = capacity.siblings(request).filter(capacity.holds)
-    val (inside, keeping) = (worker :: siblings).filter(capacity.holds).partition(_.grantBytes > 0)
+    val (inside, keeping) = (worker :: siblings).filter(capacity.holds).partition(_.inside)
     val besideBytes = siblings.map(_.chargeBytes).sum
     request.grows = keeping.nonEmpty && sizeBytes > task.needs.largestBytes
+    val halfway = inside.nonEmpty || request.grows
+    val growing = request.automatic && !task.barrier
+    if (growing) learnGrowth(request, capacity.terms(request), besideBytes, halfway)
+    else task.stage.smallestBytes = task.stage.smallestBytes.min(sizeBytes)
     task.needs = task.needs.max {
-      if (!task.barrier && inside.isEmpty && !request.grows) Needs(sizeBytes)
+      if (growing || !task.barrier && !halfway) Needs(sizeBytes)
       else {
         val heldBytes = if (worker.grantBytes > 0) worker.chargeBytes else worker.floorBytes
         Needs(sizeBytes, capacity.needBytes(request) + besideBytes, heldBytes + besideBytes)
       }
     }
-    task.stage.smallestBytes = task.stage.smallestBytes.min(sizeBytes)
     if (task.stage.recent.contains(task)) remember(task)
   }
 
@@ -196,15 +214,18 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     val terms = capacity.terms(request)
     val cramped = if (terms.cramped && !state.observing) Some(cramp(capacity, request)) else None
     val unreadBytes = if (worker.unreadBeside(request)) worker.unreadBytes else 0
+    val spareBytes = terms.spareBytes
+    val bytes = terms.leaseBytes + spareBytes
     state.waiting.iterator.takeWhile(_ != request).foreach(_.passes += 1)
     close(request)
     remember(request.task)
 
     worker.guess = terms.guess
     worker.warm = true
-    worker.grantBytes += terms.leaseBytes
+    worker.grantBytes += bytes
     worker.besideBytes = terms.besideBytes
     worker.reserveBytes = terms.reserveBytes
+    noteAutomatic(request, terms)
     worker.holdings = worker.holdings.adoptedBy(request.owner)
     if (worker.leaseName != request.ask.name) worker.peakBytes = 0
     if (unreadBytes > 0) {
@@ -226,7 +247,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     worker.lingerMs = 0
     state.contextsKnownMs = state.contextsKnownMs.orElse(Some(state.nowMs + FirstContextsMs))
     outbox.decide(
-      Grant(worker.pid, request.ask.id, terms.leaseBytes, terms.capChangeBytes, cramped))
+      Grant(worker.pid, request.ask.id, bytes, terms.capChangeBytes, cramped, spareBytes))
   }
 
   private def noteRoom(): Unit = {
@@ -238,6 +259,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   def waive(request: Request): Unit = request.waived = true
 
+  def dropWishes(request: Request): Unit = request.modest = true
+
   def shrink(request: Request): Unit = {
     request.withheldBytes = state.unlentBytes
     request.loanPreemptions = request.loanPreemptions.min(MaxLoanPreemptions - 1)
@@ -245,6 +268,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   def refuse(request: Request, refusal: Refusal, message: String): Unit = {
     close(request)
+    request.task.atLimit ||= refusal != Refusal.Cancelled
     outbox.decide(Refuse(request.worker.pid, request.ask.id, refusal, message))
   }
 
@@ -271,6 +295,105 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     outbox.countWait(request.ask.name, state.elapsedMs(request.sinceMs))
     state.waiting -= request
     request.worker.request = None
+  }
+
+  // Automatic leases
+
+  private def learnGrowth(r: Request, terms: Terms, besideBytes: Long, halfway: Boolean): Unit = {
+    import r.task
+    val bytes = terms.unwishedBytes + besideBytes
+    task.cappedBytes = task.cappedBytes.max(r.worker.grantBytes + terms.requiredLeaseBytes)
+    if (!task.automatic)
+      task.stage.automatic = (task :: task.stage.automatic).take(History.RecentTasks)
+    task.peakBytes = task.peakBytes.max(bytes)
+    if (halfway) task.grownBytes = task.grownBytes.max(bytes)
+    updateHistory(task.stage)
+  }
+
+  private def hearUse(task: Task, bytes: Long): Unit = if (task.automatic) {
+    task.usedBytes = task.usedBytes.max(bytes)
+    updateHistory(task.stage)
+  }
+
+  private def finishAutomatic(task: Task): Unit = {
+    task.finished = true
+    task.stage.measured = true
+    task.stage.restarts -= task.info.partition
+    updateHistory(task.stage)
+    task.stage.history.usualBytes.foreach(task.stage.smallestBytes = _)
+  }
+
+  private def updateHistory(stage: Stage): Unit = stage.history = History.of(stage.automatic)
+
+  private def noteAutomatic(request: Request, terms: Terms): Unit = {
+    import request.{task, worker}
+    val library = Some(request.ask.size).collect { case Size.Auto(library, _) => library }
+    worker.automaticFor = Some(task).filter(_ => request.automatic)
+    worker.uncapped = library.contains(Library.Unseen)
+    worker.expectedBytes = terms.expectedBytes
+    worker.runsAlone = terms.runsAlone
+    if (library.contains(Library.CannotAsk)) task.estimatedBytes = worker.grantBytes
+    if (request.automatic) {
+      task.expectedBytes = terms.expectedBytes
+      task.atLimit =
+        worker.chargeBytes >= state.capacityBytes + state.unleasedBytes - state.noiseBytes
+    }
+  }
+
+  /** The stage uses a capped library, so its first task gives up the rest of the card. */
+  private def endMeasuring(worker: Worker, stage: Stage): Unit = {
+    stage.measured = true
+    if (worker.measuring) {
+      worker.earlierChargeBytes = if (state.following) worker.chargeBytes else 0
+      worker.changedMs = state.nowMs
+      worker.reserveBytes = (worker.reserveBytes - worker.expectedBytes).max(0)
+      worker.expectedBytes = 0
+      worker.runsAlone = false
+    }
+  }
+
+  /** Later leases of the stage set as much aside, and so do those that are open. */
+  private def learnUnseen(w: Worker, task: Task): Unit = w.lease.foreach { lease =>
+    val bytes = w.holdings.split(lease)._1.unseenBytes - w.guess.doubtBytes
+    // With pids hidden, a little may well be the context of a worker that has just exited.
+    val littleBytes = if (state.pidsHidden) w.contextBytes else state.noiseBytes
+    if (bytes > littleBytes.max(task.stage.unseenBytes)) {
+      task.stage.unseenBytes = bytes
+      outbox.countBlocks(lease.name, LeaseStats(0, w.heldBytes + bytes, w.heldBytes + bytes, 0))
+      state.workers.values
+        .filter(other => other.open && other.automaticFor.exists(_.stage == task.stage))
+        .foreach(other => other.reserveBytes = other.reserveBytes.max(bytes))
+    }
+  }
+
+  /** Memory that appeared outside any lease is a native library's, which workers cannot see start. */
+  private def learnUnasked(): Unit = {
+    val contextBytes = state.split.contextBytes
+    val cold = state.unleased.values.map(u => u.owner -> (u.bytes - contextBytes))
+    val warm = state.workers.values.flatMap(_.holdings.parts).map(p => p.owner -> p.unseenBytes)
+    for {
+      (owner, bytes) <- cold ++ warm.filter(_._2 > contextBytes)
+      (id, stage) <- state.stages if owner == Owner.NoLease(Some(id.id))
+    } {
+      stage.leasesAtStart = true
+      stage.unseenBytes = stage.unseenBytes.max(bytes)
+    }
+  }
+
+  /** A task that took no lease gets one more chance, unless it was told to take one. */
+  private def runAgainWithMore(task: Task): Unit = {
+    val unasked = state.autoLease && task.askedBytes == 0 && !task.leasedAtStart
+    val helps = (task.automatic || unasked) && !task.atLimit && !state.observing
+    if (helps && task.canRunAgain && !state.doomed(task)) {
+      task.stage.leasesAtStart ||= unasked
+      planRestart(task, Estimate.afterRunningOut(task))
+      preempt(task, wording().enlarging)
+    }
+  }
+
+  private def planRestart(task: Task, estimate: Estimate): Unit = {
+    val earlier = task.stage.restarts.getOrElse(task.info.partition, Estimate())
+    task.stage.restarts += task.info.partition -> earlier.max(estimate)
   }
 
   // Reports
@@ -387,9 +510,10 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     state.strangerBytes = attribution.strangerBytes
     state.shownContextBytes = attribution.shownContextBytes
     if (state.contextsKnownMs.isEmpty) state.shownJvmBytes = state.shownContextBytes
-    if (state.unleased.nonEmpty) outbox.warn("no lease")(wording().noLease)
+    if (state.autoLease) learnUnasked()
+    else if (state.unleased.nonEmpty) outbox.warn("no lease")(wording().noLease)
 
-    workers.foreach(w => learnOverrun(w, capped(w)))
+    workers.foreach(w => w.automaticFor.fold(learnOverrun(w, capped(w)))(learnUnseen(w, _)))
     workers.filter(w => w.changedMs < reading.beganMs && attribution.workers.contains(w)).foreach {
       w => confirmByReading(w, answered = reading.capped.contains(w.pid))
     }
@@ -507,11 +631,11 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   // Getting memory back
 
-  def recall(worker: Worker, lingerMs: Long): Unit = {
+  def recall(worker: Worker, lingerMs: Long, release: Release): Unit = {
     worker.lingerMs = lingerMs
     worker.recallUnanswered = true
     worker.recalledMs = state.nowMs
-    outbox.decide(Recall(worker.pid, lingerMs))
+    outbox.decide(Recall(worker.pid, lingerMs, release))
   }
 
   def retire(worker: Worker): Unit = {
@@ -529,8 +653,13 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     holders.filter(_ != victim).flatMap(_.requests).foreach(_.preemptedFor = true)
     // A task that is in its own way may be charged for another job's overrun under the same name.
     if (holders.size == 1) state.overruns --= victim.workers.map(_.leaseName)
-    victim.tasks.foreach(_.preemptedMs = state.nowMs)
-    outbox.decide(Preempt(victim.info.id, wording().preemption))
+    preempt(victim.tasks.head, wording().preemption)
+  }
+
+  private def preempt(task: Task, reason: String): Unit = {
+    if (task.automatic) planRestart(task, Estimate.afterPreemption(task))
+    task.preemptedMs = state.nowMs
+    outbox.decide(Preempt(task.info.id, reason))
   }
 
   def preemptForLoan(request: Request, victims: List[Task]): Unit = {
@@ -539,10 +668,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     victims.foreach(preemptForLoan)
   }
 
-  def preemptForLoan(task: Task): Unit = {
-    task.preemptedMs = state.nowMs
-    outbox.decide(Preempt(task.info.id, wording().preemptionForLoan))
-  }
+  def preemptForLoan(task: Task): Unit = preempt(task, wording().preemptionForLoan)
 
   def preemptToTestStrangers(victim: TaskGroup): Unit = {
     state.testingStrangersMs = state.nowMs
@@ -560,7 +686,6 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
       state.workers.values
         .filter(w => w.task.isEmpty && w.holdings.split(anyName)._2.bytes > 0)
         .foreach(retire)
-      task.preemptedMs = state.nowMs
-      outbox.decide(Preempt(task.info.id, wording().rerun))
+      preempt(task, wording().rerun)
     }
 }

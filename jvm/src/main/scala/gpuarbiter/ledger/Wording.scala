@@ -11,7 +11,7 @@ private[ledger] final class Wording(capacity: Capacity, place: String) {
   def tooLarge(r: Request): String = {
     val nested = r.ask.nestedBytes
     val context = r.worker.contextBytes
-    val around = if (nested > 0) s" inside leases of ${mib(nested)} MiB" else ""
+    val around = if (nested > 0 && !r.automatic) s" inside leases of ${mib(nested)} MiB" else ""
     message(
       s"${asked(r)}$around, but at most ${mib((split.pythonBytes - context).max(0))} MiB can be " +
         s"leased on $place:\n  ${split.arithmetic} - ${mib(context)} worker context.",
@@ -98,6 +98,8 @@ private[ledger] final class Wording(capacity: Capacity, place: String) {
   def rerun: String =
     s"failing on $place, in a lease that had to count what earlier work had left in its worker"
 
+  def enlarging: String = s"out of GPU memory on $place, and its automatic lease can be larger"
+
   /** Follows the error of a lease that had to count what others left. */
   def cramped(r: Request): String = {
     val terms = capacity.terms(r)
@@ -142,7 +144,7 @@ private[ledger] final class Wording(capacity: Capacity, place: String) {
   def rapidsWaits: String =
     s"RAPIDS has ${waited(state.rapidsShortMs)} for memory that it has lent. $holders"
 
-  private def asked(r: Request) = s"${r.ask.name} asked for ${mib(capacity.leaseBytes(r))} MiB"
+  private def asked(r: Request) = s"${r.ask.name} asked for ${mib(capacity.terms(r).askedBytes)} MiB"
 
   private def waited(r: Request): String = waited(state.elapsedMs(r.sinceMs))
 

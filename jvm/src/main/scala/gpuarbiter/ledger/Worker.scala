@@ -15,6 +15,19 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   var peakBytes = 0L
   var grantedInTask = false
 
+  /** The task that had that grant, if it was for an automatic lease. */
+  var automaticFor: Option[Task] = None
+
+  /** That lease has shown no capped library, and has this much of `reserveBytes` for others. */
+  var uncapped = false
+  var expectedBytes = 0L
+
+  /** It has all the free memory, since nothing is known of its stage. */
+  var runsAlone = false
+
+  /** Empty for a process that Spark started: see [[Ask]]. */
+  var ancestors = Set.empty[Int]
+
   /** It has had a grant or shown on the card, so it may have a CUDA context. */
   var warm = false
   var listed = false
@@ -89,6 +102,14 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   /** It may be inside a block. */
   def open: Boolean = grantBytes > 0 && grantedInTask
 
+  def measuring: Boolean = open && runsAlone
+
+  /** Its automatic lease has only been opened, and waits for its first real allocation. */
+  def starting: Boolean = automaticFor.isDefined && request.exists(_.automatic) &&
+    grantBytes <= inheritedBytes + 2 * Terms.StepBytes
+
+  def inside: Boolean = grantBytes > 0 && !starting
+
   /** The most that its capped libraries may hold inside a block. */
   def capBytes: Long = if (grantBytes > 0) grantBytes + besideBytes else 0
 
@@ -105,7 +126,7 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   def unreadBytes: Long = (earlierChargeBytes - chargeBytes).max(0)
 
   /** The part of its charge that only its exit is sure to give back. */
-  def floorBytes: Long = chargeBytes.min(contextBytes + residentBytes)
+  def floorBytes: Long = chargeBytes.min(contextBytes + residentBytes.max(if (starting) grantBytes else 0))
 
   /**
    * The part of that which its task has added, and may well free as it ends. With pids hidden,

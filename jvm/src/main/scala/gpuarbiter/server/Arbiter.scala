@@ -38,10 +38,10 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
   }
 
   /** Returns whether the task is being killed, so that it runs again with no failure counted. */
-  def failTask(token: String): Boolean = synchronized {
+  def failTask(token: String, ranOut: Boolean): Boolean = synchronized {
     tasks.get(token).exists { task =>
       if (task.killed()) submit(TaskKilled(task.id))
-      carryOut(TaskFailed(task.id)).exists {
+      carryOut(TaskFailed(task.id, ranOut)).exists {
         case Decision.Preempt(id, _) => id == task.id
         case _ => false
       }
@@ -95,7 +95,7 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
       case grant: Decision.Grant => send(grant.pid, Protocol.grant(grant))
       case Decision.Refuse(pid, askId, refusal, message) =>
         send(pid, Protocol.refusal(askId, refusal.name, message))
-      case Decision.Recall(pid, lingerMs) => send(pid, Protocol.recall(lingerMs))
+      case recall: Decision.Recall => send(recall.pid, Protocol.recall(recall))
       case Decision.Retire(pid) => reclaimer.retire(pid)
       case Decision.Preempt(taskId, reason) => reclaimer.preempt(taskId, reason)
       case forRapids: Decision.ForRapids => reclaimer.tellRapids(forRapids)
@@ -111,9 +111,10 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
           if (known.isEmpty) enroll(connection, pid)
           connection.pid.foreach { pid =>
             workers.get(pid).foreach(_.token = Some(token))
-            submit(Asked(pid, tasks(token).id, ask, usage))
+            val ancestors = workers.get(pid).fold(Set.empty[Int])(_.ancestors)
+            submit(Asked(pid, tasks(token).id, ask.copy(ancestors = ancestors), usage))
           }
-        case (_, None) => throw new ProtocolException(UnknownToken)
+        case (_, None) | (_: WhoseMessage, _) => throw new ProtocolException(UnknownToken)
         case (AskMessage(_, _, ask, _), _) =>
           val message = s"${ask.name} got no lease: $UnknownToken."
           connection.send(Protocol.refusal(ask.id, Refusal.Cancelled.name, message))
@@ -123,6 +124,7 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
         case (answer: SurveyedMessage, Some(pid)) =>
           workers.get(pid).foreach(_.surveyed = Some(answer))
           notifyAll()
+        case (UsedMessage(bytes), Some(pid)) => submit(Used(pid, bytes))
         case (RanOutMessage, Some(pid)) =>
           workers.get(pid).foreach(_.ranOutMs = Some(nowMs))
           notifyAll()
@@ -214,6 +216,7 @@ object Arbiter {
 
   private final class WorkerProcess(pid: Int, val connection: Connection) {
     private val startTime = Processes.startTime(pid)
+    val ancestors: Set[Int] = Processes.ancestorsUpToWorker(pid).toSet
     val cpu = new CpuMeter(() => Processes.cpuMs(pid))
     var surveyed = Option(SurveyedMessage(0, 0, 0, 0))
     var ranOutMs = Option.empty[Long]

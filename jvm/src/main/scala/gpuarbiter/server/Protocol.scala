@@ -5,11 +5,11 @@ import java.io.IOException
 import com.fasterxml.jackson.databind.{JsonNode, ObjectMapper}
 import com.fasterxml.jackson.databind.node.ObjectNode
 
-import gpuarbiter.ledger.{Ask, Decision, LeaseStats, Size, Usage}
+import gpuarbiter.ledger.{Ask, Decision, LeaseStats, Library, Size, Usage}
 
 /** The JSON inside the frames, and the ticket that leads a worker here. See docs/protocol.md. */
 object Protocol {
-  val Version = 3
+  val Version = 4
 
   /** The task's local property that holds its ticket. */
   val TicketProperty = "gpuArbiter.ticket"
@@ -38,8 +38,14 @@ object Protocol {
       peakBytes: Long)
       extends Message
 
+  /** The peak of live memory in an automatic lease that could not grow. */
+  final case class UsedMessage(bytes: Long) extends Message
+
   /** The card has refused the worker memory, and it asks who holds it. */
   case object RanOutMessage extends Message
+
+  /** To a [[TicketServer]]: a child process asks for its task's ticket. */
+  final case class WhoseMessage(secret: String, pid: Int) extends Message
 
   private val mapper = new ObjectMapper
 
@@ -58,11 +64,15 @@ object Protocol {
     def optional[T](name: String)(read: String => T): Option[T] =
       if (json.hasNonNull(name)) Some(read(name)) else None
     def leaseName = text("name").take(MaxNameLength).map(c => if (c.isControl) ' ' else c)
+    def pid = number("pid", 1, Int.MaxValue).toInt
     def usage = Usage(number("inside"), number("held"), number("live"))
     def size = json.path("size").asText match {
       case "all" => Size.All
       case "fit" => Size.Fit
       case "share" => Size.Share
+      case "grow" => Size.Auto(Library.Asks, number("more"))
+      case "estimate" => Size.Auto(Library.CannotAsk)
+      case "auto" => Size.Auto(Library.Unseen)
       case _ => Size.Exactly(number("size", min = 1))
     }
 
@@ -82,14 +92,16 @@ object Protocol {
           timeoutMs,
           number("pinned"),
           flag("hasContext"))
-        AskMessage(text("token"), number("pid", 1, Int.MaxValue).toInt, ask, usage)
+        AskMessage(text("token"), pid, ask, usage)
       case "report" =>
         ReportMessage(optional("token")(text), usage, flag("waiting"), flag("parked"))
       case "peak" =>
         PeakMessage(leaseName, LeaseStats(number("blocks"), number("asked"), number("peak"), 0))
       case "surveyed" =>
         SurveyedMessage(number("least"), number("held"), number("live"), number("peak"))
+      case "used" => UsedMessage(number("bytes"))
       case "ranOut" => RanOutMessage
+      case "whose" => WhoseMessage(text("secret"), pid)
       case _ => throw new ProtocolException("bad 'type'")
     }
   }
@@ -99,6 +111,7 @@ object Protocol {
       .put("id", grant.askId)
       .put("bytes", grant.bytes)
       .put("beside", grant.besideBytes)
+      .put("spare", grant.spareBytes)
       .put("cramped", grant.cramped.orNull))
 
   def holders(text: String): Array[Byte] = encode(typed("holders").put("message", text))
@@ -106,7 +119,13 @@ object Protocol {
   def refusal(askId: Long, error: String, message: String): Array[Byte] =
     encode(typed("refusal").put("id", askId).put("error", error).put("message", message))
 
-  def recall(lingerMs: Long): Array[Byte] = encode(typed("recall").put("lingerMs", lingerMs))
+  def recall(recall: Decision.Recall): Array[Byte] =
+    encode(typed("recall").put("lingerMs", recall.lingerMs).put("release", recall.release.name))
+
+  def whose(ticket: Option[String]): Array[Byte] = encode(typed("ticket").put("text", ticket.orNull))
+
+  def address(port: Int, secret: String): String =
+    mapper.createObjectNode().put("port", port).put("secret", secret).toString
 
   val survey: Array[Byte] = encode(typed("survey"))
 
@@ -117,6 +136,7 @@ object Protocol {
    * @param ordinal the GPU's CUDA ordinal under `visibleDevices`; none in a dry run, and where
    *   the executor chose the GPU, so that the worker must steer itself to `uuid`
    * @param visibleDevices the executor's CUDA_VISIBLE_DEVICES
+   * @param auto when the task is to take an automatic lease: `onUse`, `atStart`, or not at all
    */
   def ticket(
       port: Int,
@@ -124,7 +144,8 @@ object Protocol {
       uuid: Option[String],
       ordinal: Option[Int],
       visibleDevices: Option[String],
-      observing: Boolean): String =
+      observing: Boolean,
+      auto: Option[String]): String =
     versioned
       .put("mode", if (observing) "observe" else "enforce")
       .put("port", port)
@@ -132,6 +153,7 @@ object Protocol {
       .put("uuid", uuid.orNull)
       .put("ordinal", ordinal.map(Int.box).orNull)
       .put("visibleDevices", visibleDevices.orNull)
+      .put("auto", auto.orNull)
       .toString
 
   def noGpuTicket(message: String): String = versioned.put("noGpu", message).toString

@@ -53,7 +53,7 @@ object LeaseServer extends Arbiter.Reclaimer {
         val task = TaskInfo(id.toLong, StageId(0, 0), 0, Slots, 0)
         tokens(id) = arbiter.startTask(task, () => false, () => 0L)
         val visible = sys.env.get("CUDA_VISIBLE_DEVICES")
-        Protocol.ticket(server.port, tokens(id), gpu.uuid, gpu.ordinal, visible, observing = false)
+        Protocol.ticket(server.port, tokens(id), gpu.uuid, gpu.ordinal, visible, observing = false, auto = None)
       case List("end", id) =>
         tokens.remove(id).foreach(arbiter.endTask)
         "ended"

@@ -14,7 +14,7 @@ class ReclaimSuite extends TimedSuite {
   }
 
   private def lingers(s: Script) =
-    s.decisions.toList.collect { case Decision.Recall(1, ms) => ms }.distinct
+    s.decisions.toList.collect { case Decision.Recall(1, ms, _) => ms }.distinct
 
   test("recall: a block lingers against a cold request, and for one turn against a warm one") {
     val cold = new Script

@@ -14,12 +14,13 @@ class Script(
     pythonMiB: Int = 10000,
     slots: Int = 2,
     stallMs: Long = 1800000,
-    observing: Boolean = false) {
+    observing: Boolean = false,
+    autoLease: Boolean = false) {
   def split: Split = Split(pythonMiB * MiB, 0, 600 * MiB, JvmUse.Absent, 0)
 
   /** What else happens in answer to a decision. */
   protected def react(decision: Decision): Unit = ()
-  val ledger = new Ledger(split, "executor 3 (Tesla T4)", stallMs, observing)
+  val ledger = new Ledger(split, "executor 3 (Tesla T4)", stallMs, observing, autoLease = autoLease)
   val decisions = mutable.ListBuffer.empty[Decision]
   var nowMs = 0L
 
@@ -47,8 +48,8 @@ class Script(
   private val clients = mutable.Map.empty[Int, Client]
   private var asks = 0L
 
-  def start(task: Int, stage: Int = 0, barrierTasks: Int = 0, attempt: Int = 0): Unit =
-    submit(TaskStarted(TaskInfo(task.toLong, StageId(stage, 0), attempt, slots, barrierTasks)))
+  def start(task: Int, stage: Int = 0, barrierTasks: Int = 0, attempt: Int = 0, partition: Int = -1): Unit =
+    submit(TaskStarted(TaskInfo(task.toLong, StageId(stage, 0), attempt, slots, barrierTasks, if (partition < 0) task else partition)))
 
   /** Starts the task too, in stage 0, unless it is running. */
   def ask(worker: Int, mb: Int, task: Int = 0, timeoutMs: Option[Long] = None): Unit =
@@ -173,7 +174,7 @@ class Script(
     val decided = ledger.handle(event, nowMs)
     decisions ++= decided
     decided.foreach {
-      case Decision.Grant(pid, _, bytes, _, _) =>
+      case Decision.Grant(pid, _, bytes, _, _, _) =>
         clients(pid).warm = true
         clients(pid).asking = false
         clients(pid).leases ::= bytes

@@ -4,6 +4,7 @@ import scala.util.Random
 
 import gpuarbiter.TimedSuite
 import gpuarbiter.budget.Sizes.MiB
+import gpuarbiter.ledger.Library
 import gpuarbiter.ledger.sim.Op._
 
 /** Ordinary jobs with no faults, in simulated time. Contexts are 600 MiB. */
@@ -39,12 +40,16 @@ class EfficiencySuite extends TimedSuite {
   private def run(workload: Random => Workload) = new Runs(workload)
 
   /** 200 tasks of a second each, on average. */
-  private def oneLeaseEach(pythonMiB: Int, sizes: Seq[Int]) = run { random =>
+  private def oneLeaseEach(
+      pythonMiB: Int,
+      sizes: Seq[Int],
+      task: (Int, Int) => List[Op] = (mb, ms) => block(mib(mb), work(ms))) = run { random =>
     val all = random.shuffle(Seq.tabulate(200)(n => sizes(n % sizes.size)))
-    job(pythonMiB, 8, all.map(mb => block(mib(mb), work(500 + random.nextInt(1000)))))
+    job(pythonMiB, 8, all.map(task(_, 500 + random.nextInt(1000))))
   }
 
   private val Skewed = 9000 +: Seq.fill(19)(1200)
+  private val Mixed = Seq(1000, 1000, 1000, 2000, 2000, 4000, 8000)
 
   test("skewed sizes run four times as fast as one worker") {
     val runs = oneLeaseEach(14000, Skewed)
@@ -53,7 +58,7 @@ class EfficiencySuite extends TimedSuite {
 
   test("mixed sizes keep the card nearly full") {
     // Beside eight contexts, a card that was always full would take 59 s.
-    val runs = oneLeaseEach(14000, Seq(1000, 1000, 1000, 2000, 2000, 4000, 8000))
+    val runs = oneLeaseEach(14000, Mixed)
     assert(runs.seconds < 70 && runs.preemptions == 0 && runs.needlessWaitMs < StartMs)
   }
 
@@ -62,9 +67,24 @@ class EfficiencySuite extends TimedSuite {
     assert(runs.seconds < 200 / 4 * 1.1 && runs.preemptions == 0 && runs.needlessWaitMs < StartMs)
   }
 
+  for ((shape, sizes) <- Seq("skewed" -> Skewed, "mixed" -> Mixed, "equal" -> Seq(2800))) {
+    def ramping(library: Library) = oneLeaseEach(14000, sizes, (mb, ms) => auto(ramp(mb, ms, library): _*))
+    lazy val exact = oneLeaseEach(14000, sizes)
+
+    test(s"$shape leases that grow in five steps are nearly as fast as exact ones") {
+      val runs = ramping(Library.Asks)
+      assert(exact.seconds / runs.seconds > 0.8 && runs.preemptions <= 8 && runs.refusals == 0)
+    }
+
+    test(s"$shape leases that are estimated all finish") {
+      val runs = ramping(Library.CannotAsk)
+      assert(exact.seconds / runs.seconds > 0.25 && runs.refusals == 0)
+    }
+  }
+
   test("large leases that do not fit beside every slot's context cost few preemptions") {
     val skewed = oneLeaseEach(12000, Skewed)
-    val mixed = oneLeaseEach(10000, Seq(1000, 1000, 1000, 2000, 2000, 4000, 8000))
+    val mixed = oneLeaseEach(10000, Mixed)
     assert(skewed.seconds < 200 / 3 && skewed.preemptions <= 1)
     assert(mixed.seconds < 200 / 1.9 && mixed.preemptions <= 1)
   }

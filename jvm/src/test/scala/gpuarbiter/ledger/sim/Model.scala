@@ -47,7 +47,7 @@ final class Model(capacityBytes: Long) {
   }
 
   def check(decision: Decision): Unit = decision match {
-    case Decision.Grant(pid, id, bytes, besideBytes, cramped) =>
+    case Decision.Grant(pid, id, bytes, besideBytes, cramped, _) =>
       answer(pid, id)
       accounts(pid).contextBytes = 600 * MiB
       accounts(pid).grantBytes += bytes

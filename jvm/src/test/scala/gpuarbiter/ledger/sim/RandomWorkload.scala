@@ -3,7 +3,7 @@ package gpuarbiter.ledger.sim
 import scala.util.Random
 
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.Size
+import gpuarbiter.ledger.{Library, Size}
 
 /**
  * Random mixes of the workloads that break simpler admission rules.
@@ -18,7 +18,9 @@ final class RandomWorkload(random: Random, tidy: Boolean, lending: Boolean) {
   private val slots = pick(1, 2, 2, 3, 4, 4, 8)
   private val stages = List.fill(1 + random.nextInt(4)) {
     val startMs = random.nextInt(4000).toLong
-    if (lending && random.nextBoolean()) rapidsStage(startMs) else stage(startMs)
+    if (lending && random.nextBoolean()) rapidsStage(startMs)
+    else if (random.nextInt(4) == 0) automaticStage(startMs)
+    else stage(startMs)
   }
 
   val workload: Workload = Workload(pythonMiB, slots, stages)
@@ -59,6 +61,31 @@ final class RandomWorkload(random: Random, tidy: Boolean, lending: Boolean) {
       case _ =>
         plain("too large beside what cannot spill")(hold(5000) :: block(large, work))
           .copy(feasible = false)
+    }
+  }
+
+  private def automaticStage(startMs: Long): StagePlan = {
+    val count = 1 + random.nextInt(2 * slots)
+    def plain(shape: String)(udf: => List[Op]) =
+      StagePlan(shape, startMs, List.fill(count)(List(udf)))
+    def peak = pick(500, 1200, 1200, 3000, 4000, 7000, pythonMiB - 600)
+    def ramping(library: Library, peakMiB: Int) = auto(ramp(peakMiB, pick(0, 500, 2000), library): _*)
+    def use(n: Int) = List(Use(n * MiB, Library.Asks), work, Use(0, Library.Asks))
+
+    random.nextInt(if (tidy) 7 else 8) match {
+      case 0 | 1 => plain("growing")(times(pick(1, 2))(ramping(Library.Asks, peak)))
+      case 2 | 3 => plain("estimated")(times(pick(1, 2))(ramping(Library.CannotAsk, peak)))
+      case 4 =>
+        val each = pick(1000, 6000)
+        val udfs = List(auto(times(3)(use(each) :+ Send): _*), auto(times(3)(Receive :: use(each)): _*))
+        StagePlan("chained and growing", startMs, List.fill(count)(udfs))
+      case 5 =>
+        plain("growing too large")(ramping(pick(Library.Asks, Library.CannotAsk), pythonMiB))
+          .copy(feasible = false)
+      case 6 =>
+        val ranks = List.fill(slots.min(2))(List(auto(Barrier :: use(2000): _*)))
+        StagePlan("barrier", startMs, ranks, barrier = true)
+      case _ => plain("automatic, with a child")(times(2)(auto(Child(3000 * MiB), work)))
     }
   }
 

@@ -16,7 +16,7 @@ final class SimStage(val id: Int, val plan: StagePlan) {
 
 final class SimTask(val id: Long, val stage: SimStage, val partition: Int) {
   var workers = List.empty[SimWorker]
-  var killed = false
+  var killed, preempted = false
   private var pipeFull = false
 
   def send(): Boolean = !pipeFull && { pipeFull = true; true }
@@ -63,8 +63,8 @@ final class SimSpark(
     val error = task.workers.flatMap(_.error).headOption
     val failed = task.killed || error.isDefined || task.workers.exists(_.exitMs.isDefined)
     if (failed || task.workers.isEmpty) {
+      if (error.isDefined) submit(Event.TaskFailed(task.id, task.workers.exists(_.ranOut)))
       running = running.filter(_ != task)
-      if (error.isDefined) submit(Event.TaskFailed(task.id))
       task.workers.foreach(exit)
       ended(task)
       submit(Event.TaskEnded(task.id))
@@ -100,7 +100,8 @@ final class SimSpark(
           StageId(stage.id, stage.attempt),
           stage.runs(partition),
           workload.slots,
-          ranks)))
+          ranks,
+          partition)))
     stage.pending -= partition
     stage.runs(partition) += 1
     running :+= task

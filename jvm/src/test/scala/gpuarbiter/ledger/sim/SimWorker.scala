@@ -3,7 +3,7 @@ package gpuarbiter.ledger.sim
 import scala.collection.mutable
 
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.{Ask, Decision, Event, Refusal, Size, Usage}
+import gpuarbiter.ledger.{Ask, Decision, Event, Library, Refusal, Release, Size, Usage}
 
 /** A socket's one direction: messages arrive in order, but late. */
 final class Wire[T] {
@@ -30,6 +30,7 @@ final class SimWorker(
   val inbox = new Wire[Decision]
   var task: Option[SimTask] = None
   var error: Option[String] = None
+  var ranOut = false
   var stoppedUntilMs = 0L
   var exitMs: Option[Long] = None
   var grantBytes, heldBytes, childBytes = 0L
@@ -61,6 +62,11 @@ final class SimWorker(
   private var askedInTask, recalled, parked, returned = false
   private var lingerMs, leftBytes, leftMs = 0L
   private var asks, answersRead = 0
+
+  /** Its one lease is automatic: what it uses of that, the library, and the spare part. */
+  private var automatic = false
+  private var inUseBytes, spareBytes = 0L
+  private var library: Library = Library.Unseen
 
   def usedBytes: Long = contextBytes + heldBytes + native.values.sum + childBytes
 
@@ -101,9 +107,13 @@ final class SimWorker(
       waiting = None
       grantBytes += grant.bytes
       besideBytes = grant.besideBytes
-      leases ::= grant.bytes
+      spareBytes = grant.spareBytes
       contextBytes = contextBytes.max(110 * MiB)
-      ops = ops.tail
+      if (ops.head.isInstanceOf[Op.Use]) leases = List(leases.head + grant.bytes)
+      else {
+        leases ::= grant.bytes
+        ops = ops.tail
+      }
       // A cramped lease runs out, unless it cannot run again: then the user frees what was left.
       val noRoom = grant.cramped.filter(_.contains("no room for both"))
       error = noRoom.filter(_.contains("will run again"))
@@ -115,8 +125,9 @@ final class SimWorker(
         case Op.Enter(_, Some(_)) if refuse.refusal == Refusal.Timeout => ops = Nil
         case _ => error = Some(refuse.message)
       }
-    case Decision.Recall(_, ms) =>
+    case Decision.Recall(_, ms, release) =>
       lingerMs = ms
+      if (automatic && leases.nonEmpty && !asking) shrink(release)
       report()
     case _ =>
   }
@@ -150,15 +161,28 @@ final class SimWorker(
         leftBytes = 0
         true
       case Op.Enter(size, timeoutMs) =>
-        val bytes = Some(size).collect { case Size.Exactly(bytes) => bytes }.getOrElse(0L)
-        waiting = Some(nowMs -> (fullContextBytes + insideBytes + bytes - neededBytes))
-        askedInTask = true
-        leftBytes = 0
-        asks += 1
-        val ask = Ask(asks.toLong, name, size, leases.sum, timeoutMs, 0, usedBytes > 0)
-        send(Event.Asked(pid, task.id, ask, usage()), answersRead)
-        false
+        automatic = size.isInstanceOf[Size.Auto]
+        inUseBytes = 0
+        library = Library.Unseen
+        ask(task, size, timeoutMs)
+      case Op.Use(_, Library.CannotAsk) if library != Library.CannotAsk || insideBytes == 0 =>
+        library = Library.CannotAsk
+        ask(task, Size.Auto(library), None)
+      case Op.Use(bytes, Library.Asks) if bytes > insideBytes =>
+        library = Library.Asks
+        val moreBytes = (bytes + besideBytes.max(0) - liveBytes).max(MiB)
+        ask(task, Size.Auto(library, moreBytes), None)
+      case Op.Use(bytes, _) =>
+        ranOut = bytes > insideBytes
+        if (ranOut) error = Some("out of memory")
+        else {
+          inUseBytes = bytes
+          take(nowMs, fill = true)
+        }
+        !ranOut
       case Op.Exit =>
+        if (automatic && library == Library.CannotAsk) send(Event.Used(pid, inUseBytes), answersRead)
+        automatic = false
         val bytes = leases.head
         leases = leases.tail
         leave(bytes)
@@ -204,6 +228,27 @@ final class SimWorker(
     }
   }
 
+  private def ask(task: SimTask, size: Size, timeoutMs: Option[Long]): Boolean = {
+    val bytes = size match {
+      case Size.Exactly(bytes) => insideBytes + bytes
+      case Size.Auto(_, moreBytes) => liveBytes + moreBytes
+      case _ => insideBytes
+    }
+    waiting = Some(nowMs -> (fullContextBytes + bytes - neededBytes))
+    askedInTask = true
+    leftBytes = 0
+    asks += 1
+    val ask = Ask(asks.toLong, name, size, leases.sum, timeoutMs, 0, usedBytes > 0)
+    send(Event.Asked(pid, task.id, ask, usage()), answersRead)
+    false
+  }
+
+  private def shrink(release: Release): Unit = {
+    val releases = release == Release.Now || release == Release.AtRest && parked
+    leases = List(if (releases) 0 else (leases.head - spareBytes).max(inUseBytes.min(leases.head)))
+    spareBytes = 0
+  }
+
   private def leave(bytes: Long): Unit = {
     filledBytes = if (insideBytes == 0) 0 else filledBytes.min(insideBytes + besideBytes)
     if (childBytes > 0) rogueBytes = native.getOrElse(SimWorker.NoLease, 0)
@@ -224,9 +269,10 @@ final class SimWorker(
         rogueBytes -= roomBytes
         rogueMs = nowMs
       }
-      if (fill) filledBytes = roomBytes.max(0) + besideBytes
+      if (fill)
+        filledBytes = (if (automatic) inUseBytes else roomBytes.max(0)) + besideBytes
       if (liveBytes > heldBytes) refills += 1
-      heldBytes = liveBytes
+      if (!automatic || liveBytes > heldBytes || heldBytes > insideBytes + besideBytes) heldBytes = liveBytes
       if (!fill || usedBytes > beforeBytes) allocated(this)
     }
   }

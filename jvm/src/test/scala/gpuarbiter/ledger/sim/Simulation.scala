@@ -53,7 +53,7 @@ final class Simulation(
       workload,
       () => fork(),
       exit,
-      t => pool.foreach(_.end(t)),
+      ended,
       e => repeated(submit(e)))
 
   private val workers = mutable.LinkedHashMap.empty[Int, (SimWorker, Wire[(Event, Int)])]
@@ -204,6 +204,16 @@ final class Simulation(
     if (faulty && random.nextInt(20) == 0) action
   }
 
+  /** A task that ran out must run again uncounted, unless it could have had no more. */
+  private def ended(task: SimTask): Unit = {
+    pool.foreach(_.end(task))
+    if (task.workers.exists(_.ranOut) && !task.preempted && !task.killed) {
+      val excused = faultsEndMs > 0 || task.stage.runs(task.partition) > Timing.MaxAttempts
+      demand(!task.stage.plan.feasible || excused, s"'${task.stage.plan.shape}' ran out for good")
+      task.stage.abandoned = true
+    }
+  }
+
   private def fork(): SimWorker = {
     pids += 1
     val outbox = new Wire[(Event, Int)]
@@ -242,11 +252,12 @@ final class Simulation(
           demand(overBytes <= 0, s"$grant is ${overBytes / MiB} MiB more than RAPIDS has lent")
         }
         tell(grant.pid)
-      case Decision.Recall(pid, _) => repeated(tell(pid))
+      case Decision.Recall(pid, _, _) => repeated(tell(pid))
       case refuse: Decision.Refuse =>
         workers.get(refuse.pid).flatMap(_._1.task).foreach(judge(refuse, _))
         tell(refuse.pid)
       case Decision.Preempt(id, _) =>
+        spark.running.find(_.id == id).foreach(_.preempted = true)
         demand(
           !spark.running.exists(t => t.id == id && t.stage.plan.barrier),
           "a barrier task was preempted")

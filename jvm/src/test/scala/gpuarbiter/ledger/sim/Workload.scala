@@ -1,7 +1,7 @@
 package gpuarbiter.ledger.sim
 
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.Size
+import gpuarbiter.ledger.{Library, Size}
 
 /** One step of a UDF. */
 sealed trait Op
@@ -10,6 +10,9 @@ object Op {
   final case class Enter(size: Size, timeoutMs: Option[Long] = None) extends Op
   case object Exit extends Op
   final case class Work(ms: Int, usesCpu: Boolean) extends Op
+
+  /** Has so much alive in an automatic lease, which grows if its library can ask. */
+  final case class Use(bytes: Long, library: Library) extends Op
 
   /** Loads a model that outlives the block. */
   final case class Keep(bytes: Long) extends Op
@@ -39,6 +42,13 @@ object Op {
   def mib(n: Int): Size = Size.Exactly(n * MiB)
   def block(size: Size, inside: Op*): List[Op] = Enter(size) :: inside.toList ::: List(Exit)
   def times(n: Int)(ops: => List[Op]): List[Op] = List.fill(n)(ops).flatten
+
+  def auto(inside: Op*): List[Op] = block(Size.Auto(Library.Unseen), inside: _*)
+
+  /** Takes memory in five equal steps, during the first 60% of its time. */
+  def ramp(peakMiB: Int, ms: Int, library: Library): List[Op] = (1 to 5).toList.flatMap { step =>
+    List(Use(peakMiB * MiB * step / 5, library), Work(ms * (if (step < 5) 15 else 40) / 100, true))
+  }
 
   /** Makes an array in one lease, and uses it in a larger one. */
   def handOver(firstMiB: Int, thenMiB: Int, work: Op): List[Op] =

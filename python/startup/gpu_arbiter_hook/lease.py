@@ -1,0 +1,136 @@
+"""The lease of a task that asks for none. It is closed while any ``gpu_lease`` is open."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from types import FrameType, ModuleType
+
+from gpu_arbiter import ArbiterUnavailableError, Lease, NoGpuError
+from gpu_arbiter._worker import gpus, lease, task
+from gpu_arbiter._worker.growth import Growth, Start
+from gpu_arbiter.allocators.observing import DeviceKeepingLock
+from gpu_arbiter_hook import libraries, state, tell_executor
+
+# No function of these packages is the user's.
+_PLUMBING = frozenset(
+    ["concurrent", "contextlib", "gpu_arbiter", "gpu_arbiter_hook", "importlib", "multiprocessing"]
+    + ["pandas", "pyarrow", "pyspark", "runpy", "threading"]
+)
+_GPU_LIBRARIES = frozenset(["cudf", "cuml", "cupy", "cupyx", "jax", "rmm", "tensorflow", "torch"])
+
+
+class UnaskedLease:
+    def __init__(self) -> None:
+        self.growth: Growth | None = None
+        self._suspensions = 0
+        self._parent: str | None = None
+        self._has_used_gpu = False
+        # Never held during a wait. The cap selects the lease's device as it works, and such a lock
+        # undoes that: after its first use, a task stays on whichever device it has chosen.
+        self._lock = DeviceKeepingLock()
+
+    def use(
+        self, size: Start | None, module: ModuleType | None = None
+    ) -> bool:
+        """Waits until a library may use the GPU. Returns false if the caller is only the cap."""
+        if gpus.is_measuring():
+            return False
+        try:
+            if (growth := self._open()) is not None and size is not None:
+                with DeviceKeepingLock() if growth.most_bytes else contextlib.nullcontext():
+                    growth.start(size)
+            elif growth is not None and module is not None:
+                growth.gpu.cap.on_import(module)
+        except (NoGpuError, ArbiterUnavailableError) as error:
+            self.close(None)
+            if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+                tell_executor("failed", str(error))
+        return True
+
+    def expect_use(self) -> None:
+        """On a worker that has used the GPU, the next allocation is to ask. This makes no call."""
+        if state.in_task() and not self._suspensions:
+            libraries.arm()
+            if self._has_used_gpu:
+                self._open()
+
+    def rest(self) -> None:
+        if (growth := self.growth) is not None and growth.gpu.account.recalled:
+            with self._lock:
+                growth.rest()
+
+    def close(self, error: BaseException | None) -> None:
+        with self._lock:
+            growth, self.growth = self.growth, None
+        if growth is not None:
+            with DeviceKeepingLock():
+                if isinstance(error, Exception) and growth.name:
+                    from gpu_arbiter._worker.diagnosis import explain
+
+                    explain(error, growth.name, growth.block, growth.gpu, growth)
+                growth.close(failed=error is not None)
+
+    def current(self) -> Lease | None:
+        growth = self.growth
+        if growth is None or not growth.most_bytes:
+            return None
+        return Lease(growth.name, growth.block, growth.gpu)
+
+    def suspend(self) -> None:
+        """A lease that was asked for also covers the children that start inside it."""
+        with self._lock:
+            self._suspensions += 1
+            if self._suspensions == 1:
+                self._parent = os.environ.pop(state.PARENT_VARIABLE, None)
+        self.close(None)
+
+    def resume(self) -> None:
+        with self._lock:
+            self._suspensions = max(0, self._suspensions - 1)
+            if not self._suspensions and self._parent is not None:
+                os.environ[state.PARENT_VARIABLE] = self._parent
+            self._has_used_gpu = True
+        state.call(UnaskedLease.expect_use)
+
+    def _open(self) -> Growth | None:
+        with self._lock:
+            if self.growth is None and not self._suspensions and task.current_ticket():
+                gpu = gpus.find()
+                if isinstance(gpu, gpus.LeasedGpu):
+                    self._has_used_gpu = True
+                    self.growth = Growth(gpu, _name, on_release=libraries.arm)
+            return self.growth
+
+
+def _name() -> str:
+    """The outermost named function of the user's on this thread's stack, or else the stage."""
+    stack: list[tuple[str, str]] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        spec = frame.f_globals.get("__spec__")
+        stack.insert(
+            0, (str(spec.name if spec else frame.f_globals.get("__name__")), frame.f_code.co_name)
+        )
+        frame = frame.f_back
+    modules = [module for module, _ in stack]
+    for module, function in stack[
+        modules.index("pyspark.worker") if "pyspark.worker" in modules else 0 :
+    ]:
+        package = module.partition(".")[0]
+        if package in _GPU_LIBRARIES:
+            break
+        if package not in _PLUMBING and not function.startswith("<"):
+            return function
+    stage_id = task.stage_id()
+    return "child process" if stage_id is None else f"stage {stage_id}"
+
+
+def _forget_parent() -> None:
+    global unasked
+    unasked = lease.unasked = UnaskedLease()
+
+
+unasked = lease.unasked = UnaskedLease()
+os.register_at_fork(after_in_child=_forget_parent)

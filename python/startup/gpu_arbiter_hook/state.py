@@ -1,0 +1,61 @@
+"""Whether this process should take an automatic lease now, and guarded calls to do so."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gpu_arbiter_hook import tell_executor
+
+# Holds the pid of a process whose children are to take leases of their own.
+PARENT_VARIABLE = "GPU_ARBITER_PARENT"
+
+_LEASE = "gpu_arbiter_hook.lease"
+
+# The pid of this process, while it runs a task whose ticket asks for automatic leases.
+worker_pid: int | None = None
+failed = False
+
+
+def in_task() -> bool:
+    pid = os.getpid()
+    is_child = os.environ.get(PARENT_VARIABLE, str(pid)) != str(pid)
+    return not failed and (pid == worker_pid or is_child)
+
+
+def call(action: Callable[[Any], Any], *, load: bool = False) -> Any:
+    """Gives ``action`` the process's ``UnaskedLease``, if that is loaded or is to be.
+
+    A lease that is refused raises. Any other fault turns the hook off, and the job goes on.
+    """
+    if failed or not (load or _LEASE in sys.modules):
+        return None
+    try:
+        return action(importlib.import_module(_LEASE).unasked)
+    except Exception as error:
+        if type(error).__module__ == "gpu_arbiter._errors":
+            raise
+        fail(repr(error))
+        return None
+
+
+def fail(why: str) -> None:
+    global failed
+    with contextlib.suppress(Exception):
+        sys.modules[_LEASE].unasked.close(None)
+    failed = True
+    tell_executor("failed", why)
+
+
+def rebind(package: str, name: str, old: object, new: object) -> None:
+    """Replaces an object in every module of a package that has imported it by name."""
+    for module_name, module in list(sys.modules.items()):
+        if (
+            f"{module_name}.".startswith(f"{package}.")
+            and getattr(module, "__dict__", {}).get(name) is old
+        ):
+            setattr(module, name, new)

@@ -1,0 +1,111 @@
+"""Follows PySpark's worker: where a task starts, where each batch ends, and how the task ends."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from gpu_arbiter_hook import state, tell_executor
+
+# Each returns the task's function, its profiler, and the serializers of its input and output.
+_READERS = ("read_command", "read_udfs", "read_udtf")
+
+_wrapped = False
+_at_start = False
+
+
+def watch(accumulators: Any) -> None:
+    registry = accumulators._accumulatorRegistry
+    state.rebind("pyspark", "_accumulatorRegistry", registry, _Registry(registry))
+
+
+class _Registry(dict):  # type: ignore[type-arg]
+    """A worker clears this after it has filled the ``TaskContext``, and before it reads the UDF."""
+
+    def clear(self) -> None:
+        super().clear()
+        try:
+            # The worker's module is `__main__` where there is no daemon, so no import shows it.
+            _start_task(sys._getframe(1).f_globals)
+        except Exception as error:
+            state.fail(f"this release of PySpark lacks what the start-up hook needs: {error!r}")
+
+
+def _start_task(worker: dict[str, Any]) -> None:
+    global _at_start, _wrapped
+    context = sys.modules["pyspark.taskcontext"].TaskContext.get()
+    if not _wrapped:
+        tell_executor("ran")
+    if context is None or state.failed:  # Planning a data source, for one, is no task.
+        return
+    if not _wrapped:
+        worker.update({name: _following(worker[name]) for name in _READERS})
+        _wrapped = True
+    when = json.loads(context.getLocalProperty("gpuArbiter.ticket") or "{}").get("auto")
+    _at_start = when == "atStart"
+    if when is None:
+        os.environ.pop(state.PARENT_VARIABLE, None)
+    else:
+        state.worker_pid = os.getpid()
+        os.environ[state.PARENT_VARIABLE] = str(state.worker_pid)
+        state.call(lambda lease: lease.expect_use())
+
+
+def _following(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def read_and_follow(*args: Any, **kwargs: Any) -> Any:
+        command = read(*args, **kwargs)
+        if not isinstance(command, tuple) or len(command) != 4:  # It read one of the task's UDFs.
+            return command
+        function, profiler, deserializer, serializer = command
+        if any(kind.__name__ == "ArrowStreamSerializer" for kind in type(serializer).__mro__):
+            dump = serializer.dump_stream
+            serializer.dump_stream = lambda batches, stream: dump(_resting(batches), stream)
+        return function, _Runner(profiler), deserializer, serializer
+
+    return read_and_follow
+
+
+def _resting(batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        state.call(lambda lease: lease.rest())
+        yield batch
+
+
+class _Runner:
+    """Stands in for the task's profiler, to which PySpark hands all of the task's work."""
+
+    def __init__(self, profiler: Any) -> None:
+        self._profiler = profiler
+
+    def profile(self, process: Callable[[], None]) -> None:
+        try:
+            if _at_start:
+                state.call(lambda lease: lease.use("auto"), load=True)
+            self._profiler.profile(process) if self._profiler else process()
+        except BaseException as error:
+            _end_task(error)
+            _hide_our_frames(error)
+            raise
+        _end_task(None)
+
+
+def _end_task(error: BaseException | None) -> None:
+    state.worker_pid = None
+    state.call(lambda lease: lease.close(error))
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    """Spark shows a traceback from its first frame that is not PySpark's."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        if entry.tb_frame.f_globals is not globals():
+            entries.append(entry)
+        entry = entry.tb_next
+    for entry, following in zip(entries, [*entries[1:], None]):
+        entry.tb_next = following
+    error.__traceback__ = entries[0] if entries else None

@@ -1,0 +1,1 @@
+"""Automatic leases: `mb="auto"`, `autoLease`, and leases in child processes."""

@@ -1,0 +1,75 @@
+"""A task's Python child processes lease as part of that task."""
+
+import builtins
+import json
+import multiprocessing
+
+import pytest
+
+from auto import children
+from auto.jobs import LARGEST_MB, attempt, use
+from support.sessions import run_tasks
+from support.work import allocate
+
+
+@pytest.mark.parametrize("daemon", ["true", "false"])
+def test_with_the_setting_off_a_child_imports_the_package_and_joins_its_task(start, daemon):
+    def task(_):
+        from pyspark import TaskContext
+
+        token = json.loads(TaskContext.get().getLocalProperty("gpuArbiter.ticket"))["token"]
+        mb, environment = children.in_child("spawn", children.edited, "all")
+        return mb, token in repr(environment)
+
+    spark = start(1, autoLease="false", conf={"spark.python.use.daemon": daemon})
+    assert run_tasks(spark, 1, task) == [(LARGEST_MB, False)]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_pool_that_outlives_its_task_joins_the_next(start, method):
+    def task(n):
+        if not hasattr(builtins, "pool"):
+            builtins.pool = multiprocessing.get_context(method).Pool(1)
+        return builtins.pool.apply(children.unedited, ([3000, 7000][n],))[1]
+
+    first, second = run_tasks(start(1), 2, task)
+    assert 3000 <= first < 7000 <= second
+
+
+def test_parents_that_wait_for_children_that_do_not_fit_are_preempted(
+    start, sessions, signals, shorten_timings
+):
+    shorten_timings(preemptMs=2000)
+
+    def parent(n):
+        kept = allocate(2000)
+        signals.meet("holding", n, 2)
+        _, mb = children.in_child("spawn", children.unedited, 3000)
+        return kept.size and mb >= 3000, attempt()
+
+    assert sorted(run_tasks(start(2), 2, parent)) == [(True, 0), (True, 1)]
+    assert sessions.host.failed_allocations() == 0
+
+
+def test_a_lease_that_was_asked_for_covers_the_children_inside_it(start):
+    def task(_):
+        from gpu_arbiter import gpu_lease
+
+        use(10)
+        with gpu_lease("all"):
+            return children.in_child("spawn", children.unedited, 3000)
+
+    assert run_tasks(start(1), 1, task) == [None]
+
+
+def test_a_child_that_cannot_fit_beside_its_parents_lease_is_refused(start, shorten_timings):
+    shorten_timings(preemptMs=2000)
+
+    def task(_):
+        from gpu_arbiter import gpu_lease
+
+        with gpu_lease(5000):
+            return children.in_child("spawn", children.edited, 3000)
+
+    with pytest.raises(Exception, match="LeaseTooLargeError.*overlapping leases of its task"):
+        run_tasks(start(1, autoLease="false"), 1, task)

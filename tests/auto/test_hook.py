@@ -1,0 +1,89 @@
+"""The start-up hook: how it gets into workers, and what happens when it cannot."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from auto.jobs import NO_WARM_DAEMON, lease, use
+from support.sessions import ROOT, run_tasks
+from support.work import eventually
+
+USERS_SITE = """
+import builtins, runpy
+builtins.users_code_ran = True
+runpy.run_path({simulated!r})
+"""
+
+
+def leased(_):
+    import builtins
+
+    use(1000)
+    return lease()[0], hasattr(builtins, "users_code_ran")
+
+
+def site_folder(sessions, folder, code=""):
+    """The user's `sitecustomize` hides the simulated card's, and so has to run it."""
+    simulated = os.path.join(sessions.host.env()["PYTHONPATH"].split(os.pathsep)[0], "sitecustomize.py")
+    (folder / "sitecustomize.py").write_text(USERS_SITE.format(simulated=simulated) + code)
+    return {"spark.executorEnv.PYTHONPATH": str(folder)}
+
+
+@pytest.mark.parametrize("daemon", ["true", "false"])
+def test_a_users_sitecustomize_and_ours_both_run(start, sessions, tmp_path, daemon):
+    conf = site_folder(sessions, tmp_path) | {"spark.python.use.daemon": daemon}
+    assert run_tasks(start(1, conf=conf), 1, leased) == [("leased", True)]
+    assert "Automatic leases" not in sessions.log()
+
+
+def test_a_sitecustomize_that_imports_pyspark_first_does_no_harm(start, sessions, tmp_path):
+    conf = site_folder(sessions, tmp_path, "import pyspark.worker, cupy")
+    assert run_tasks(start(1, conf=conf), 1, leased) == [("leased", True)]
+
+
+def test_it_is_silent_and_loads_next_to_nothing(tmp_path):
+    """It also runs the `sitecustomize` that it hides."""
+    (tmp_path / "sitecustomize.py").write_text("hidden = True")
+    code = "import sys, sitecustomize as s; print(s.hidden, *sorted(sys.modules))"
+
+    def modules(*folders):
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+        done = subprocess.run([sys.executable, "-B", "-c", code], env=env, capture_output=True)
+        assert done.stderr == b"" and done.stdout.startswith(b"True ")
+        return set(done.stdout.decode().split())
+
+    added = modules(ROOT / "python/startup", tmp_path) - modules(tmp_path)
+    assert added == {"__future__", "gpu_arbiter_hook"}
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        ("", "has not run in any task"),
+        ("import sys; sys.modules['gpu_arbiter_hook.tasks'] = None", "cannot be hooked"),
+        ("import sys; sys.modules['gpu_arbiter_hook.lease'] = None", "gpu_arbiter_hook.lease"),
+        ("import pyspark.worker; del pyspark.worker.read_udtf", "lacks what the start-up hook"),
+    ],
+)
+def test_a_hook_that_cannot_work_leaves_the_job_alone_and_warns_once(
+    start, sessions, tmp_path, sabotage, cause
+):
+    conf = site_folder(sessions, tmp_path, sabotage)
+    spark = start(2, conf=conf if sabotage else conf | {"spark.executorEnv.PYTHONWARNINGS": "ignore"})
+    assert run_tasks(spark, 4, lambda _: use(100) and lease()) == [None] * 4
+    sessions.wait_for_log(cause)
+    assert sessions.log().count("Automatic leases are off") == 1
+
+
+def test_jobs_with_no_python_bring_no_warning_and_a_stop_undoes_the_environment(start, sessions):
+    spark = start(2, conf=NO_WARM_DAEMON)
+    system = spark._jvm.System
+    assert spark.range(100).count() == 100
+    folder = system.getenv("GPU_ARBITER_FOLDER")
+    assert os.stat(folder).st_mode & 0o777 == 0o700
+    sessions.stop()
+    assert "Automatic leases" not in sessions.log()
+    eventually(lambda: not os.path.exists(folder))
+    assert folder not in system.getenv("PYTHONPATH") and not system.getenv("PYTHONWARNINGS")

@@ -105,7 +105,7 @@ soak: setup jars
 	$(RUN) -m pytest -s tests/slow/soak_checks.py
 	$(PYTEST_ON_RAPIDS) -s tests/slow/lending_soak_checks.py
 
-bench: setup
+bench: setup build/libs/torch.done
 	$(call MVN,$(SCALA)) test-compile
 	$(RUN) benchmarks/run.py $(BENCH_ARGS)
 

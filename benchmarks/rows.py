@@ -11,7 +11,10 @@ from scipy import stats
 
 @dataclass
 class Row:
-    """Samples of ours and of what it is set beside. The target bounds `figure`."""
+    """Samples of ours and of what it is set beside. The target bounds `figure`.
+
+    An `at_least` of 0 is no target, but shows the figure as a throughput.
+    """
 
     work: str
     unit: str
@@ -32,11 +35,11 @@ class Row:
         if not self.beside:
             return ours
         theirs = statistics.median(self.theirs)
-        return theirs / ours if self.at_least else ours / theirs
+        return ours / theirs if self.at_least is None else theirs / ours
 
     @property
     def met(self):
-        if self.at_least is not None:
+        if self.at_least:
             return self.figure >= self.at_least
         return None if self.at_most is None else self.figure <= self.at_most
 
@@ -68,7 +71,9 @@ def table(rows):
     for row in rows:
         suffix = "x" if row.beside else f" {row.unit}".rstrip()
         beside = f"{row.beside}: {spread(row.theirs, row.unit)}" if row.beside else ""
-        result = f"{_number(row.figure)}{suffix}" + (" the throughput" if row.at_least else "")
+        result = f"{_number(row.figure)}{suffix}" + (
+            "" if row.at_least is None else " the throughput"
+        )
         result = _interval(row) if row.noisy else result
         bound = f"{_number(row.lower_bound)} {row.unit}" if row.lower_bound else ""
         target = f"at least {row.at_least:g}" if row.at_least else f"at most {row.at_most or 0:g}"

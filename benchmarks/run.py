@@ -14,6 +14,7 @@ sys.path[1:1] = [str(ROOT / "python"), str(ROOT / "tests")]
 
 import pyspark  # noqa: E402
 
+import automatic  # noqa: E402
 import lending  # noqa: E402
 import load  # noqa: E402
 import overhead  # noqa: E402
@@ -23,8 +24,8 @@ from simgpu import Host, exact_card  # noqa: E402
 from support.sessions import Sessions  # noqa: E402
 
 
-def write_between_marks(page, text):
-    marked = r"(?s)(?<=<!-- make bench -->\n).*(?=<!-- end -->)"
+def write_between_marks(page, text, mark="make bench"):
+    marked = rf"(?s)(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)"
     page.write_text(re.sub(marked, lambda _: text, page.read_text()))
 
 
@@ -57,11 +58,11 @@ def headline(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["overhead", "lending", "load", "throughput"]
+    parts = ["overhead", "lending", "load", "throughput", "automatic"]
     parser.add_argument("--only", choices=parts, nargs="+", help="print, and write nothing")
     only = parser.parse_args().only
     parts = only or parts
-    for module in (overhead, lending, load):
+    for module in (overhead, lending, load, automatic):
         pyspark.cloudpickle.register_pickle_by_value(module)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -69,15 +70,20 @@ def main():
         results = overhead.measure(sessions) if "overhead" in parts else []
         loans = lending.table(sessions, folder) if "lending" in parts else ""
         results += load.measure(sessions) if "load" in parts else []
+        unedited = (
+            [automatic.cpu_only(sessions), automatic.start_up()] if "automatic" in parts else []
+        )
+    unedited += automatic.throughput() if unedited else []
     results += throughput.measure() if "throughput" in parts else []
     text = (
         f"Measured on {os.cpu_count()} {platform.machine()} cores with Spark {pyspark.__version__} "
         f"and Python {platform.python_version()}, on the simulated GPU.\n\n{rows.table(results)}\n"
         f"\n{loans}\n"
     )
-    print(text)
+    print(text, rows.table(unedited), sep="\n")
     if not only:
         write_between_marks(ROOT / "docs/performance.md", text)
+        write_between_marks(ROOT / "docs/performance.md", f"{rows.table(unedited)}\n", "automatic")
         write_between_marks(ROOT / "README.md", headline(results))
         rows.plot(results, ROOT / "docs/performance.png")
 

@@ -68,7 +68,7 @@ def run(shape, slots, leased, repeats, start):
     return runs
 
 
-def run_at_once(plans):
+def run_at_once(plans, run=run):
     """The sessions mostly sleep, so a few can share the cores. Each has a card of its own."""
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, ProcessPoolExecutor(len(plans), spawn) as pool:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpu_check.checks import (
+    automatic,
     caps,
     contexts,
     costs,
@@ -57,6 +58,8 @@ CHECKS = [
     Check(9, "costs", costs.check),
     Check(10, "rounding", rounding.check, CUPY),
     Check(11, "throughput", throughput.check, CUPY, 150),
+    Check(12, "auto-cupy", automatic.check_cupy, CUPY),
+    Check(12, "auto-torch", automatic.check_torch, TORCH, 60),
 ]
 
 BY_NAME = {check.name: check for check in CHECKS}

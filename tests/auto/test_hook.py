@@ -26,7 +26,9 @@ def leased(_):
 
 def site_folder(sessions, folder, code=""):
     """The user's `sitecustomize` hides the simulated card's, and so has to run it."""
-    simulated = os.path.join(sessions.host.env()["PYTHONPATH"].split(os.pathsep)[0], "sitecustomize.py")
+    simulated = os.path.join(
+        sessions.host.env()["PYTHONPATH"].split(os.pathsep)[0], "sitecustomize.py"
+    )
     (folder / "sitecustomize.py").write_text(USERS_SITE.format(simulated=simulated) + code)
     return {"spark.executorEnv.PYTHONPATH": str(folder)}
 
@@ -71,7 +73,9 @@ def test_a_hook_that_cannot_work_leaves_the_job_alone_and_warns_once(
     start, sessions, tmp_path, sabotage, cause
 ):
     conf = site_folder(sessions, tmp_path, sabotage)
-    spark = start(2, conf=conf if sabotage else conf | {"spark.executorEnv.PYTHONWARNINGS": "ignore"})
+    spark = start(
+        2, conf=conf if sabotage else conf | {"spark.executorEnv.PYTHONWARNINGS": "ignore"}
+    )
     assert run_tasks(spark, 4, lambda _: use(100) and lease()) == [None] * 4
     sessions.wait_for_log(cause)
     assert sessions.log().count("Automatic leases are off") == 1

@@ -27,9 +27,9 @@ def test_a_task_that_passes_its_estimate_runs_again_uncounted(start, sessions, e
 
         score = gpu_lease("auto")(score)
 
-    # Later tasks start from what the first one used.
-    assert run_tasks(spark, 3, score) == [(1, ("score", 4096))] + [(0, ("score", 3750))] * 2
-    assert sessions.log().count("its automatic lease can be larger") == 1
+    first, *_, last = run_tasks(spark, 4, score)
+    assert first == (1, ("score", 4096))
+    assert last == (0, ("score", 3750))  # From what the first one used.
     assert sessions.host.failed_allocations() == 0
 
 
@@ -40,7 +40,7 @@ def test_other_errors_count_as_usual_and_re_runs_end_at_the_largest_lease(start,
     assert "run again" not in sessions.log()
     with pytest.raises(Exception, match="(?s)CUDA out of memory.*automatic GPU lease .* 7400 MiB"):
         run_tasks(spark, 1, lambda _: allocate(9000, "torch").numel())
-    assert sessions.log().count("its automatic lease can be larger") == 2
+    assert sessions.log().count("can be larger. It will run again.") == 2
 
 
 def test_batch_inference_waits_for_room_and_work_on_the_cpu_takes_none(start, sessions):

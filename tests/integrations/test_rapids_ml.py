@@ -81,7 +81,9 @@ def test_auto_gives_a_fit_all_and_lets_a_transform_grow(lab):
     rapids_ml.enable(fit_mb="auto", transform_mb="auto")
     assert labels(kmeans().fit(lab.points()).transform(lab.points(2))) == BY_PARITY
     assert lab.leases("KMeans.fit") == {("KMeans", ALL_MB)}
-    assert all(name == "KMeansModel" and 100 <= mb < 500 for name, mb in lab.leases("KMeans.predict"))
+    assert all(
+        name == "KMeansModel" and 100 <= mb < 500 for name, mb in lab.leases("KMeans.predict")
+    )
 
 
 def test_an_unedited_fit_and_transform_wait_for_leases(labs):

@@ -166,3 +166,13 @@ def test_it_lends_inside_a_budget_on_a_shared_card(sessions, lending, signals):
     assert [gpu.jvm_pool_mb for gpu in status(both.spark).gpus] == [16000 - 512 - 600] * 2
     run_tasks(both.spark, 2, task)
     assert both.etl.run_all(["block 14700, meet full 2"] * 2) == [[1], [1]]
+
+
+def test_an_unedited_task_borrows_as_it_grows(lending):
+    def task(_):
+        return len([allocate(1000) for _ in range(11)])
+
+    both = lending(autoLease="true")
+    assert both.etl.run("block 13700") == [1]
+    assert run_tasks(both.spark, 2, task) == [11, 11]
+    both.assert_pool_is_whole()

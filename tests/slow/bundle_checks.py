@@ -45,6 +45,8 @@ OPPOSITES = [
     ("costs", {"reading_ms": 40}, "a reading takes over"),
     ("rounding", {"nvml_sees_allocations": False}, "shows less than is held"),
     ("throughput", {"kernels": "serial"}, "leases gain nothing"),
+    ("auto-cupy", {"page_mb": 50}, "shows more than the lease"),
+    ("auto-torch", {"page_mb": 30}, "shows more than the lease"),
 ]
 
 
@@ -107,7 +109,7 @@ def test_every_check_holds_on_a_16_gb_card_that_is_as_assumed(rehearse, host):
     host.reset([Card("Simulated T4")])
     code, checks = rehearse()
     assert outcomes(checks) == {name: "held" for name, _, _ in OPPOSITES}
-    assert {check["question"] for check in checks.values()} == set(range(1, 12))
+    assert {check["question"] for check in checks.values()} == set(range(1, 13))
     assert all(check["figures"] for check in checks.values())
     assert (code, host.used_mb(), host.failed_allocations()) == (0, 0, 0)
 

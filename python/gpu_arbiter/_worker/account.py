@@ -86,7 +86,7 @@ class Account:
         self._resolved: dict[tuple[Size, int], int] = {}
         self._peaks: dict[str, tuple[int, int, int]] = {}
         self._told_use_bytes = 0
-        self._reused = "SPARK_REUSE_WORKER" in os.environ
+        self._reused = "SPARK_REUSE_WORKER" in os.environ and task.stage_id() is not None
         self._lock = cap.lock
         self._line = Line()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
@@ -31,9 +32,7 @@ class UnaskedLease:
         # undoes that: after its first use, a task stays on whichever device it has chosen.
         self._lock = DeviceKeepingLock()
 
-    def use(
-        self, size: Start | None, module: ModuleType | None = None
-    ) -> bool:
+    def use(self, size: Start | None, module: ModuleType | None = None) -> bool:
         """Waits until a library may use the GPU. Returns false if the caller is only the cap."""
         if gpus.is_measuring():
             return False
@@ -133,4 +132,5 @@ def _forget_parent() -> None:
 
 
 unasked = lease.unasked = UnaskedLease()
+atexit.register(lambda: unasked.close(None))  # For a child process, which has no task to end.
 os.register_at_fork(after_in_child=_forget_parent)

@@ -5,7 +5,7 @@ import scala.collection.JavaConverters._
 import org.apache.commons.lang3.exception.ExceptionUtils
 
 /** Reads a failed task's error. Only its text comes from the worker, which may have had no lease. */
-private[executor] object PythonErrors {
+private[gpuarbiter] object PythonErrors {
 
   /** As PyTorch, CuPy, the CUDA runtime and driver, ONNX Runtime, cuBLAS, cuDNN and RMM word it. */
   private val OutOfMemory = List(
@@ -25,8 +25,9 @@ private[executor] object PythonErrors {
   /** Whether Python ran out of GPU memory, other than in a lease whose size the user gave. */
   def ranOut(error: Throwable): Boolean =
     ExceptionUtils.getThrowableList(error).asScala.exists { cause =>
-      val text = String.valueOf(cause.getMessage)
-      cause.getClass.getSimpleName == "PythonException" &&
-      OutOfMemory.findFirstIn(text).isDefined && !text.contains(InSizedLease)
+      cause.getClass.getSimpleName == "PythonException" && saysRanOut(s"${cause.getMessage}")
     }
+
+  def saysRanOut(text: String): Boolean =
+    OutOfMemory.findFirstIn(text).isDefined && !text.contains(InSizedLease)
 }

@@ -77,7 +77,7 @@ private[ledger] final class Capacity(val state: LedgerState) {
    * they say, and that the first contexts on this card are no larger than their charge.
    */
   def awaitsReading(request: Request): Boolean =
-    surplusBytes(request) < 0 || terms(request).provisional
+    surplusBytes(request) < 0 || terms(request).provisional || state.outdated
 
   /** What is sure to be free once the request has been granted. */
   def surplusBytes(request: Request): Long = {

@@ -194,6 +194,9 @@ private[ledger] final class LedgerState(
   var readMs: Long = Never
   var pidsHidden = false
 
+  /** When a task last ran out of memory, which the next reading may explain. */
+  var ranOutMs: Long = Never
+
   /** The other executors' budgets, and what they leave of the card. */
   var peerBytes = 0L
   var unreservedBytes: Option[Long] = None
@@ -273,10 +276,12 @@ private[ledger] final class LedgerState(
   /** Memory that has not come back by then belongs to an orphaned child, which is a stranger. */
   def overdue(d: Departed): Boolean = readMs - d.goneMs >= ReturnMs
 
+  def outdated: Boolean = following && ranOutMs >= readMs
+
   /** Whether the next reading should be taken now, rather than at the usual time. */
   def wantsReading: Boolean = following && {
     val changed =
-      workers.valuesIterator.exists(_.changedMs >= readMs) || departed.exists(_.goneMs >= readMs)
+      workers.valuesIterator.exists(_.changedMs >= readMs) || departed.exists(_.goneMs >= readMs) || outdated
     val due = elapsedMs(readMs) >= RereadMs
     val measuring =
       workers.valuesIterator.exists(w => w.measuring && elapsedMs(w.grantedMs) < MeasureMs)

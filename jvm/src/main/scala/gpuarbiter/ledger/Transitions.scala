@@ -385,6 +385,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     val unasked = state.autoLease && task.askedBytes == 0 && !task.leasedAtStart
     val helps = (task.automatic || unasked) && !task.atLimit && !state.observing
     if (helps && task.canRunAgain && !state.doomed(task)) {
+      state.ranOutMs = state.nowMs
       task.stage.leasesAtStart ||= unasked
       planRestart(task, Estimate.afterRunningOut(task))
       preempt(task, wording().enlarging)

@@ -1,0 +1,124 @@
+"""What automatic leases cost, beside sizes that are given exactly."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from gpu_arbiter import status
+from rows import Row
+from schedules import charging_card
+from simgpu import Host
+from support.sessions import ROOT, Sessions, run_tasks
+from throughput import PYTHON_MB, SIZES, SLOTS, run_at_once, workload
+
+WORDS = {
+    "skewed": "5% need 9000, the rest 1200",
+    "mixed": "sizes from 1000 to 8000",
+    "equal": "all need 2800",
+}
+
+
+def run(shape, way, repeats, start):
+    """In a process and JVM of its own. Returns each run's seconds and preemptions."""
+
+    def ramp(mb, seconds):
+        """Five equal steps, in the first 60% of its time. A task that fails ends the benchmark."""
+        if way == "torch":
+            import torch
+        else:
+            import cupy
+        arrays = []
+        for share in (0.15, 0.15, 0.15, 0.15, 0.4):
+            if way == "torch":
+                arrays.append(torch.empty(mb // 5 << 20, dtype=torch.uint8, device="cuda"))
+            else:
+                arrays.append(cupy.empty(mb // 5 << 20, "uint8"))
+            time.sleep(share * seconds)
+
+    def task(work):
+        if way != "exact":
+            return ramp(*work)
+        from gpu_arbiter import gpu_lease
+
+        with gpu_lease(work[0]):
+            return ramp(*work)
+
+    def timed(spark, tasks):
+        before, started = status(spark).totals.preemptions, time.perf_counter()
+        run_tasks(spark, len(tasks), lambda n: task(tasks[n]))
+        seconds = time.perf_counter() - started
+        time.sleep(1)  # For the executor's next report.
+        return seconds, status(spark).totals.preemptions - before
+
+    with tempfile.TemporaryDirectory() as folder:
+        conf = {}
+        if way == "torch":
+            os.environ["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'build/libs/torch'}"
+            conf["spark.python.daemon.module"] = "auto.torch_daemon"
+        host = Host(Path(folder), cards=[charging_card(PYTHON_MB)])
+        sessions = Sessions(host, Path(folder), java_options="")
+        unedited = str(way != "exact")
+        spark = sessions.start(f"local[{SLOTS}]", conf=conf, headroom="0", autoLease=unedited)
+        timed(spark, [(mb, 0.2) for mb, _ in workload(shape, 0)[: 3 * SLOTS]])
+        start.wait(600)
+        runs = [timed(spark, workload(shape, seed)) for seed in range(1, repeats + 1)]
+        sessions.stop()
+    return runs
+
+
+def throughput():
+    def plans(*keys):
+        return {(shape, way): (way, 1 if way == "torch" else 3) for shape, way in keys}
+
+    first = [(shape, way) for shape in ("skewed", "mixed") for way in ("exact", "cupy")]
+    second = [("equal", "exact"), ("equal", "cupy"), *((shape, "torch") for shape in SIZES)]
+    results = run_at_once(plans(*first), run) | run_at_once(plans(*second), run)
+    for way, library, speed, most in (("cupy", "CuPy", 0.8, 12), ("torch", "PyTorch", 0, None)):
+        for shape, words in WORDS.items():
+            seconds, preemptions = results[shape, way]
+            exact = results[shape, "exact"][0]
+            yield Row(
+                f"Unedited {library}: {words}", "s", seconds, "exact sizes", exact, at_least=speed
+            )
+            yield Row(
+                "Its preemptions and re-runs, in the worst run",
+                "",
+                [max(preemptions)],
+                at_most=most,
+            )
+
+
+def cpu_only(sessions):
+    """Sessions with and without the setting take turns in one JVM."""
+
+    def job(spark):
+        started = time.perf_counter()
+        frame = spark.range(0, 8_000_000, numPartitions=8)
+        frame.mapInArrow(lambda batches: batches, "id long").count()
+        run_tasks(spark, 8, lambda _: sum(n % 3 for n in range(2_000_000)))
+        return time.perf_counter() - started
+
+    samples = {"true": [], "false": []}
+    for setting in ("false", "true", "true", "false") * 6:
+        spark = sessions.start("local[2]", autoLease=setting)
+        job(spark)
+        samples[setting].append((job(spark) + job(spark)) / 2)
+    sessions.stop()
+    work = "A job that uses only the CPU"
+    return Row(work, "s", samples["true"], "`autoLease` off", samples["false"], at_most=1.02)
+
+
+def start_up():
+    """As Python's own `-X importtime` has it, once the hook has been compiled."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = {"PYTHONPATH": str(ROOT / "python/startup"), "PYTHONPYCACHEPREFIX": cache}
+        samples = []
+        for _ in range(32):
+            command = [sys.executable, "-X", "importtime", "-c", "pass"]
+            lines = subprocess.run(command, env=env, capture_output=True, text=True).stderr
+            line = next(line for line in lines.splitlines() if line.endswith(" sitecustomize"))
+            samples.append(int(line.split("|")[1]) / 1000)
+    return Row("The start-up hook, in each Python process", "ms", samples[1:], at_most=5)

@@ -69,7 +69,7 @@ class Bench:
             self._idle[worker.pid] = worker
 
     def fail_task(self, worker, error):
-        """Its worker exits, as Spark's does. Returns whether the task is to run again, uncounted."""
+        """Its worker exits, as Spark's does. Returns whether the task is to run again."""
         task_id = self._tasks.pop(worker.pid)
         again = self.server.fail_task(task_id, error)
         self.server.end_task(task_id)

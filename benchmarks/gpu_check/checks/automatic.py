@@ -1,4 +1,4 @@
-"""Under real kernels, does an automatic lease grow, and is PyTorch's re-run recognised and enough?"""
+"""Under real kernels, does an automatic lease grow, and does PyTorch's error bring a re-run?"""
 
 import traceback
 
@@ -52,7 +52,7 @@ def lease_mb():
 
 
 def run_task(side):
-    """Returns the lease's size, the text that Spark would get of an error, and the card's growth."""
+    """Returns the lease's size, an error's text as Spark gets it, and the card's growth."""
     library, mb = steps.library, 0
     try:
         with gpu_lease("auto", name="check") as lease:

@@ -23,9 +23,10 @@ private[executor] final class HookCheck(folder: Path, name: String, warn: String
   def taskEnded(id: Long, finished: Boolean, pythonStarted: => Boolean): Unit = synchronized {
     if (starters.isEmpty && pythonStarted) starters = Some(running.toSet)
     running -= id
-    if (!warned) problem(overdue = finished && starters.exists(!_.exists(running))).foreach { text =>
-      warned = true
-      warn(text)
+    if (!warned) problem(overdue = finished && starters.exists(!_.exists(running))).foreach {
+      text =>
+        warned = true
+        warn(text)
     }
   }
 

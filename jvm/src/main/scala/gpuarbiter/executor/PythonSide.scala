@@ -27,7 +27,8 @@ private[executor] final class PythonSide(autoLease: Boolean, name: String, drive
 
   private val hookOff = s"Automatic leases are off on $name"
   private val childrenOff = s"Child processes of tasks on $name cannot take leases"
-  private val checking = new OptionalPart(s"Automatic leases on $name will not be checked", driver.warn)
+  private val checking =
+    new OptionalPart(s"Automatic leases on $name will not be checked", driver.warn)
   private val finding = new OptionalPart(childrenOff, driver.warn)
 
   def start(): Unit = new OptionalPart(if (autoLease) hookOff else childrenOff, driver.warn)({
@@ -56,7 +57,8 @@ private[executor] final class PythonSide(autoLease: Boolean, name: String, drive
     task.addTaskCompletionListener[Unit] { _ =>
       val finished = !task.isInterrupted() && !task.isFailed()
       checking(
-        check.taskEnded(task.taskAttemptId(), finished, SparkInternals.hasStartedPython(SparkEnv.get)))
+        check
+          .taskEnded(task.taskAttemptId(), finished, SparkInternals.hasStartedPython(SparkEnv.get)))
     }
   }
 
@@ -75,9 +77,10 @@ private[executor] final class PythonSide(autoLease: Boolean, name: String, drive
   private def unpack(prefix: String, target: Path): Unit = {
     val jar = new ZipFile(new File(getClass.getProtectionDomain.getCodeSource.getLocation.toURI))
     try
-      jar.entries.asScala.filter(e => e.getName.startsWith(prefix) && !e.isDirectory).foreach { entry =>
-        val file = target.resolve(entry.getName.stripPrefix(prefix)).toFile
-        FileUtils.copyInputStreamToFile(jar.getInputStream(entry), file)
+      jar.entries.asScala.filter(e => e.getName.startsWith(prefix) && !e.isDirectory).foreach {
+        entry =>
+          val file = target.resolve(entry.getName.stripPrefix(prefix)).toFile
+          FileUtils.copyInputStreamToFile(jar.getInputStream(entry), file)
       }
     finally jar.close()
   }

@@ -53,7 +53,8 @@ private[executor] object SparkInternals {
   def tasksOfWorkers(env: SparkEnv): Map[Int, TaskContext] = {
     val pids = factories(env).flatMap { factory =>
       factory.synchronized {
-        List("daemonWorkers", "simpleWorkers").flatMap(get[collection.Map[AnyRef, AnyRef]](factory, _))
+        List("daemonWorkers", "simpleWorkers").flatMap(
+          get[collection.Map[AnyRef, AnyRef]](factory, _))
       }
     }.toMap
     val watched = for {

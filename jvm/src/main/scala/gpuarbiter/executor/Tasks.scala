@@ -32,7 +32,13 @@ private[executor] final class Tasks(slots: Slots, resourceName: String, addresse
       else if (gpus > 1) peers.size.min(gpuSlots)
       else peers.size
     val stage = StageId(context.stageId(), context.stageAttemptNumber())
-    TaskInfo(context.taskAttemptId(), stage, context.attemptNumber(), gpuSlots, barrierTasks, context.partitionId())
+    TaskInfo(
+      context.taskAttemptId(),
+      stage,
+      context.attemptNumber(),
+      gpuSlots,
+      barrierTasks,
+      context.partitionId())
   }
 
   /** A lease is on one GPU, and there is no telling which of several a task's code will use. */

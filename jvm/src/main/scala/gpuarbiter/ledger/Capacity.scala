@@ -108,11 +108,12 @@ private[ledger] final class Capacity(val state: LedgerState) {
    * Whether fewer contexts would let more leases of that size run at once. Of 14000 MiB, four
    * workers can each lease 2800, but beside five contexts only three can.
    */
-  def crowded(leaseBytes: Long, joining: Option[Worker]): Boolean = leaseBytes <= state.capacityBytes && {
-    val contexts = (workers.filter(_.warm) ++ joining).map(_.contextBytes)
-    val atOnce = (state.capacityBytes - contexts.sum) / leaseBytes
-    contexts.nonEmpty && atOnce < state.capacityBytes / (leaseBytes + contexts.max)
-  }
+  def crowded(leaseBytes: Long, joining: Option[Worker]): Boolean =
+    leaseBytes <= state.capacityBytes && {
+      val contexts = (workers.filter(_.warm) ++ joining).map(_.contextBytes)
+      val atOnce = (state.capacityBytes - contexts.sum) / leaseBytes
+      contexts.nonEmpty && atOnce < state.capacityBytes / (leaseBytes + contexts.max)
+    }
 
   /** It would fit if all other workers exited. */
   def withinReach(request: Request): Boolean = terms(request).leastBytes <= state.capacityBytes

@@ -30,7 +30,9 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
     val growers = stuck.filter(p => !p.barrier && p.inside && p.requests.exists(_.automatic))
     val stayingBytes = capacity.groups.diff(growers).map(_.floorBytes).sum
     val left = deadlock(growers, stayingBytes).sortBy(p => (-p.info.attempt, -p.chargeBytes))
-    left.drop(1).lastOption
+    left
+      .drop(1)
+      .lastOption
       .filter(_.info.attempt < MaxAttemptsOnSuspicion)
       .filterNot(_ => left.head.requests.forall(capacity.excludedByFloors))
       .map(Deadlocks.Preempt(_, left))
@@ -59,7 +61,10 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
     val victim =
       holders.filter(_.info.attempt < MaxAttempts).lastOption.map(Deadlocks.Preempt(_, groups))
     val wishful = groups.flatMap(_.requests).find(capacity.terms(_).wishful)
-    wishful.map(Deadlocks.DropWishes).orElse(victim).orElse(holders.filter(_.requests.nonEmpty).lastOption.map(Deadlocks.FailPreempted))
+    wishful
+      .map(Deadlocks.DropWishes)
+      .orElse(victim)
+      .orElse(holders.filter(_.requests.nonEmpty).lastOption.map(Deadlocks.FailPreempted))
   }
 
   /** When every holder waits, no rule of order or caution may hold back a request that fits. */
@@ -107,7 +112,8 @@ private[ledger] final class Deadlocks(capacity: Capacity) {
   private def strangerDeadlock = stuck
     .filter(p => capacity.strangersInDoubt && !p.barrier && p.chargeBytes > 0)
     // An automatic lease may have spent some attempts on finding its size.
-    .find(p => p.info.attempt < (if (p.tasks.head.automatic) MaxAttempts else MaxAttemptsOnSuspicion))
+    .find(p =>
+      p.info.attempt < (if (p.tasks.head.automatic) MaxAttempts else MaxAttemptsOnSuspicion))
     .map(Deadlocks.TestStrangers)
 
   /** The barrier stages that are stuck here, should those that hold this GPU be waiting on another. */

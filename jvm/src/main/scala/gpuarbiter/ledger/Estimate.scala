@@ -4,7 +4,8 @@ import gpuarbiter.budget.Sizes.MiB
 
 /** A size that has to be guessed. A request waits for the least, and takes more if there is room. */
 private[ledger] final case class Wish(leastBytes: Long = 0, mostBytes: Long = 0) {
-  def max(other: Wish): Wish = Wish(leastBytes.max(other.leastBytes), mostBytes.max(other.mostBytes))
+  def max(other: Wish): Wish =
+    Wish(leastBytes.max(other.leastBytes), mostBytes.max(other.mostBytes))
 }
 
 /**
@@ -67,10 +68,13 @@ private[ledger] object Estimate {
   /** @param elsewhere any earlier attempts ran on other executors, and may have run out there */
   private def forTorch(task: Task, liveBytes: Long, elsewhere: Boolean): Wish = {
     val usedBytes = task.stage.history.usualUsedBytes
-    val usual = if (usedBytes > 0) padded(usedBytes.max(liveBytes)) else Wish(liveBytes + FirstBytes)
+    val usual =
+      if (usedBytes > 0) padded(usedBytes.max(liveBytes)) else Wish(liveBytes + FirstBytes)
     val attempts = if (elsewhere) task.info.attempt.min(Timing.MaxAttempts) else 0
     // A later batch of a task gets no less than an earlier one did.
-    (0 until attempts).foldLeft(usual)((w, _) => enlarged(w.leastBytes)).max(Wish(task.estimatedBytes))
+    (0 until attempts)
+      .foldLeft(usual)((w, _) => enlarged(w.leastBytes))
+      .max(Wish(task.estimatedBytes))
   }
 
   private def padded(bytes: Long) = Wish(bytes, bytes + (bytes / 4).max(LeastPaddingBytes))

@@ -156,7 +156,8 @@ final class Ledger(
     else if (tick)
       loans.holderToPreempt.fold(transitions.advise(advice))(transitions.preemptForLoan)
     if (state.rapidsWantsMemory) reclaim(capacity, None)
-    else Reclaim.idleRecalls(state).foreach(w => transitions.recall(w, 0, Reclaim.release(state, w)))
+    else
+      Reclaim.idleRecalls(state).foreach(w => transitions.recall(w, 0, Reclaim.release(state, w)))
   }
 
   /**

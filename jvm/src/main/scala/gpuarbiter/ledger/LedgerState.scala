@@ -281,7 +281,8 @@ private[ledger] final class LedgerState(
   /** Whether the next reading should be taken now, rather than at the usual time. */
   def wantsReading: Boolean = following && {
     val changed =
-      workers.valuesIterator.exists(_.changedMs >= readMs) || departed.exists(_.goneMs >= readMs) || outdated
+      workers.valuesIterator.exists(_.changedMs >= readMs) || departed.exists(
+        _.goneMs >= readMs) || outdated
     val due = elapsedMs(readMs) >= RereadMs
     val measuring =
       workers.valuesIterator.exists(w => w.measuring && elapsedMs(w.grantedMs) < MeasureMs)

@@ -37,14 +37,14 @@ private[ledger] object Reclaim {
    * A lease for unseen memory or a barrier task cannot count on asking again in time, so it gives
    * way only to its own task. A child process has no batches, so it gives way once it is idle.
    */
-  def release(state: LedgerState, w: Worker): Release = w.automaticFor.fold[Release](Release.Never) {
-    task =>
+  def release(state: LedgerState, w: Worker): Release =
+    w.automaticFor.fold[Release](Release.Never) { task =>
       val siblingWaits = state.waiting.exists(r => r.task == task && r.worker != w)
       val quiet = state.elapsedMs(w.activeMs) >= state.timing.quietMs
       if (siblingWaits && quiet || w.ancestors.nonEmpty && w.task.isEmpty) Release.Now
       else if (siblingWaits || !w.uncapped && !task.barrier) Release.AtRest
       else Release.Never
-  }
+    }
 
   /** With no one waiting, RAPIDS still gets back what idle workers have been granted. */
   def idleRecalls(state: LedgerState): List[Worker] = state.workers.values.toList.filter { w =>

@@ -53,22 +53,24 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
   private def required(wish: Wish, takenBytes: Long): Long =
     if (wish.leastBytes <= 0) 0
     else {
-      val mostBytes = (allBytes + own.unseenBytes + state.unleasedBytes).min(room(state.ceilingBytes))
+      val mostBytes =
+        (allBytes + own.unseenBytes + state.unleasedBytes).min(room(state.ceilingBytes))
       wholeMiB(wish.leastBytes.min(mostBytes - takenBytes)).max(0)
     }
 
   private def wished(wish: Wish, takenBytes: Long): Long =
-    if (wish.mostBytes <= 0 || request.modest) 0 else wholeMiB(wish.mostBytes.min(readyBytes - takenBytes)).max(0)
+    if (wish.mostBytes <= 0 || request.modest) 0
+    else wholeMiB(wish.mostBytes.min(readyBytes - takenBytes)).max(0)
 
   private val leaseWish =
-    Wish(estimate.lease.leastBytes - worker.grantBytes, estimate.lease.mostBytes - worker.grantBytes)
+    Wish(
+      estimate.lease.leastBytes - worker.grantBytes,
+      estimate.lease.mostBytes - worker.grantBytes)
 
   val requiredLeaseBytes: Long = ask.size match {
     case Size.Exactly(bytes) => bytes
     case Size.Auto(_, moreBytes) =>
-      // One that runs alone has no room to spare, so that any capped allocation shows itself.
-      val exactBytes = (own.cappedBytes + moreBytes).max(1)
-      val totalBytes = if (runsAlone) exactBytes else wholeMiB(exactBytes + MiB - 1)
+      val totalBytes = wholeMiB((own.cappedBytes + moreBytes).max(1) + MiB - 1)
       (totalBytes - worker.grantBytes).max(required(leaseWish, 0))
     case Size.All | Size.Fit => atLeastCounted(allBytes)
     case Size.Share =>
@@ -100,7 +102,8 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
    * half as much again, or enough for its cache. A recall takes back what it has not used.
    */
   def spareBytes: Long = ask.size match {
-    case Size.Auto(library, _) if library != Library.CannotAsk && !runsAlone && state.calm &&
+    case Size.Auto(library, _)
+        if library != Library.CannotAsk && !runsAlone && state.calm &&
           task.info.attempt == 0 =>
       val wantedBytes = (leasesBytes / 2).max(worker.heldBytes - leasesBytes)
       wholeMiB(wantedBytes.min(capacity.surplusBytes(request))).max(0)
@@ -166,7 +169,8 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
   def leastBytes: Long = worker.contextBytes + worker.grantBytes + requiredBytes
 
   /** What it would need with nothing that is only wished for. */
-  def unwishedBytes: Long = needBytes - (leaseBytes - requiredLeaseBytes) - (if (runsAlone) expectedBytes else 0)
+  def unwishedBytes: Long =
+    needBytes - (leaseBytes - requiredLeaseBytes) - (if (runsAlone) expectedBytes else 0)
 
   /** What the worker needs of Python's part. */
   def needBytes: Long = worker.contextBytes + leasesBytes + besideBytes + reserveBytes
@@ -183,9 +187,13 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
   /** All that others left that the lease has to count. */
   def crampedBytes: Long = others.cappedBytes - othersBesideBytes + unseenInsideBytes
 
-  /** What the cap is to differ from the leases by. A mere guess must not fail a task for good. */
+  /**
+   * What the cap is to differ from the leases by. A mere guess must not fail a task for good. A
+   * lease that runs alone leaves capped libraries no room, so that their first allocation asks.
+   */
   def capChangeBytes: Long =
-    besideBytes - (if (task.canRunAgain || !state.pidsHidden) unseenInsideBytes else 0)
+    besideBytes - (if (task.canRunAgain || !state.pidsHidden) unseenInsideBytes else 0) -
+      (if (runsAlone) leasesBytes - own.cappedBytes else 0)
 
   /** Cache that earlier tasks have pinned, and that the lease has to count. */
   def pinnedInsideBytes: Long =

@@ -35,7 +35,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         if (!worker.lastAskId.contains(ask.id)) enqueue(worker, taskId, ask, usage)
       case report: Reported => state.workers.get(report.pid).foreach(hear(_, report))
       case Surveyed(leases) => leases.foreach { case (name, stats) => hearPeak(name, stats) }
-      case Used(pid, bytes) => state.workers.get(pid).flatMap(_.automaticFor).foreach(hearUse(_, bytes))
+      case Used(pid, bytes) =>
+        state.workers.get(pid).flatMap(_.automaticFor).foreach(hearUse(_, bytes))
       case WorkerUsedCpu(pid) =>
         state.workers.get(pid).foreach { worker =>
           worker.activeMs = nowMs
@@ -76,7 +77,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   /** Its workers stay charged: one may still be inside a block, and all have contexts. */
   private def end(task: Task): Unit = {
-    if (task.automatic && !task.killed && !task.failed) finishAutomatic(task)
+    if (task.automatic && !state.doomed(task) && !task.failed) finishAutomatic(task)
     kill(task, "its task has ended")
     state.workers.values.filter(_.task.contains(task)).foreach(assign(_, None))
     state.workers.values.filter(_.lastTask.contains(task)).foreach { worker =>
@@ -335,8 +336,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     if (library.contains(Library.CannotAsk)) task.estimatedBytes = worker.grantBytes
     if (request.automatic) {
       task.expectedBytes = terms.expectedBytes
-      task.atLimit =
-        worker.chargeBytes >= state.capacityBytes + state.unleasedBytes - state.noiseBytes
+      val bytes = worker.contextBytes + worker.grantBytes + terms.expectedBytes
+      task.atLimit = bytes >= state.ceilingBytes - state.noiseBytes
     }
   }
 

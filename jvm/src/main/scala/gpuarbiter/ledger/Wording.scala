@@ -144,7 +144,8 @@ private[ledger] final class Wording(capacity: Capacity, place: String) {
   def rapidsWaits: String =
     s"RAPIDS has ${waited(state.rapidsShortMs)} for memory that it has lent. $holders"
 
-  private def asked(r: Request) = s"${r.ask.name} asked for ${mib(capacity.terms(r).askedBytes)} MiB"
+  private def asked(r: Request) =
+    s"${r.ask.name} asked for ${mib(capacity.terms(r).askedBytes)} MiB"
 
   private def waited(r: Request): String = waited(state.elapsedMs(r.sinceMs))
 

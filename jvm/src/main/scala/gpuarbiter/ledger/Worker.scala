@@ -126,7 +126,8 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
   def unreadBytes: Long = (earlierChargeBytes - chargeBytes).max(0)
 
   /** The part of its charge that only its exit is sure to give back. */
-  def floorBytes: Long = chargeBytes.min(contextBytes + residentBytes.max(if (starting) grantBytes else 0))
+  def floorBytes: Long =
+    chargeBytes.min(contextBytes + residentBytes.max(if (starting) grantBytes else 0))
 
   /**
    * The part of that which its task has added, and may well free as it ends. With pids hidden,

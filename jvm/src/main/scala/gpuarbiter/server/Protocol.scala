@@ -122,7 +122,8 @@ object Protocol {
   def recall(recall: Decision.Recall): Array[Byte] =
     encode(typed("recall").put("lingerMs", recall.lingerMs).put("release", recall.release.name))
 
-  def whose(ticket: Option[String]): Array[Byte] = encode(typed("ticket").put("text", ticket.orNull))
+  def whose(ticket: Option[String]): Array[Byte] = encode(
+    typed("ticket").put("text", ticket.orNull))
 
   def address(port: Int, secret: String): String =
     mapper.createObjectNode().put("port", port).put("secret", secret).toString

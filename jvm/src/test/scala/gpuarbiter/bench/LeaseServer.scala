@@ -53,7 +53,14 @@ object LeaseServer extends Arbiter.Reclaimer {
         val task = TaskInfo(id.toLong, StageId(0, 0), attempt.toInt, Slots, 0)
         tokens(id) = arbiter.startTask(task, () => false, () => 0L)
         val visible = sys.env.get("CUDA_VISIBLE_DEVICES")
-        Protocol.ticket(server.port, tokens(id), gpu.uuid, gpu.ordinal, visible, observing = false, auto = None)
+        Protocol.ticket(
+          server.port,
+          tokens(id),
+          gpu.uuid,
+          gpu.ordinal,
+          visible,
+          observing = false,
+          auto = None)
       case "fail" :: id :: error =>
         arbiter.failTask(tokens(id), PythonErrors.saysRanOut(error.mkString(" "))).toString
       case List("end", id) =>

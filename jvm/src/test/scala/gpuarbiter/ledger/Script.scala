@@ -48,8 +48,21 @@ class Script(
   private val clients = mutable.Map.empty[Int, Client]
   private var asks = 0L
 
-  def start(task: Int, stage: Int = 0, barrierTasks: Int = 0, attempt: Int = 0, partition: Int = -1): Unit =
-    submit(TaskStarted(TaskInfo(task.toLong, StageId(stage, 0), attempt, slots, barrierTasks, if (partition < 0) task else partition)))
+  def start(
+      task: Int,
+      stage: Int = 0,
+      barrierTasks: Int = 0,
+      attempt: Int = 0,
+      partition: Int = -1): Unit =
+    submit(
+      TaskStarted(
+        TaskInfo(
+          task.toLong,
+          StageId(stage, 0),
+          attempt,
+          slots,
+          barrierTasks,
+          if (partition < 0) task else partition)))
 
   /** Starts the task too, in stage 0, unless it is running. */
   def ask(worker: Int, mb: Int, task: Int = 0, timeoutMs: Option[Long] = None): Unit =

@@ -68,7 +68,8 @@ class EfficiencySuite extends TimedSuite {
   }
 
   for ((shape, sizes) <- Seq("skewed" -> Skewed, "mixed" -> Mixed, "equal" -> Seq(2800))) {
-    def ramping(library: Library) = oneLeaseEach(14000, sizes, (mb, ms) => auto(ramp(mb, ms, library): _*))
+    def ramping(library: Library) =
+      oneLeaseEach(14000, sizes, (mb, ms) => auto(ramp(mb, ms, library): _*))
     lazy val exact = oneLeaseEach(14000, sizes)
 
     test(s"$shape leases that grow in five steps are nearly as fast as exact ones") {

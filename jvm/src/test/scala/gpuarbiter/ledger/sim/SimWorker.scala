@@ -106,7 +106,7 @@ final class SimWorker(
       answersRead += 1
       waiting = None
       grantBytes += grant.bytes
-      besideBytes = grant.besideBytes
+      besideBytes = if (automatic) grant.besideBytes.max(0) else grant.besideBytes
       spareBytes = grant.spareBytes
       contextBytes = contextBytes.max(110 * MiB)
       if (ops.head.isInstanceOf[Op.Use]) leases = List(leases.head + grant.bytes)
@@ -170,7 +170,7 @@ final class SimWorker(
         ask(task, Size.Auto(library), None)
       case Op.Use(bytes, Library.Asks) if bytes > insideBytes =>
         library = Library.Asks
-        val moreBytes = (bytes + besideBytes.max(0) - liveBytes).max(MiB)
+        val moreBytes = (bytes + besideBytes - liveBytes).max(MiB)
         ask(task, Size.Auto(library, moreBytes), None)
       case Op.Use(bytes, _) =>
         ranOut = bytes > insideBytes
@@ -181,7 +181,8 @@ final class SimWorker(
         }
         !ranOut
       case Op.Exit =>
-        if (automatic && library == Library.CannotAsk) send(Event.Used(pid, inUseBytes), answersRead)
+        if (automatic && library == Library.CannotAsk)
+          send(Event.Used(pid, inUseBytes), answersRead)
         automatic = false
         val bytes = leases.head
         leases = leases.tail
@@ -272,7 +273,8 @@ final class SimWorker(
       if (fill)
         filledBytes = (if (automatic) inUseBytes else roomBytes.max(0)) + besideBytes
       if (liveBytes > heldBytes) refills += 1
-      if (!automatic || liveBytes > heldBytes || heldBytes > insideBytes + besideBytes) heldBytes = liveBytes
+      if (!automatic || liveBytes > heldBytes || heldBytes > insideBytes + besideBytes)
+        heldBytes = liveBytes
       if (!fill || usedBytes > beforeBytes) allocated(this)
     }
   }

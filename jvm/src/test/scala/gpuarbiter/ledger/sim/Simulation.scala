@@ -49,12 +49,7 @@ final class Simulation(
   private val ledger = new Ledger(split, "the simulator", workload.stallTimeoutMs)
   private val model = new Model(split.pythonBytes)
   private val spark: SimSpark =
-    new SimSpark(
-      workload,
-      () => fork(),
-      exit,
-      ended,
-      e => repeated(submit(e)))
+    new SimSpark(workload, () => fork(), exit, ended, e => repeated(submit(e)))
 
   private val workers = mutable.LinkedHashMap.empty[Int, (SimWorker, Wire[(Event, Int)])]
   private val card =

@@ -1,0 +1,163 @@
+package gpuarbiter.ledger
+
+import gpuarbiter.TimedSuite
+import gpuarbiter.budget.Sizes.{MiB, mib}
+import gpuarbiter.ledger.Event._
+
+/** The rules of automatic leases, one by one. The simulator has them all together. */
+class AutomaticSuite extends TimedSuite {
+  private def grow(s: Script, worker: Int, mb: Int) =
+    s.askFor(worker, Size.Auto(Library.Asks, mb * MiB))
+
+  private def estimate(s: Script, worker: Int) = s.askFor(worker, Size.Auto(Library.CannotAsk))
+
+  private def open(s: Script, worker: Int) = s.askFor(worker, Size.Auto(Library.Unseen))
+
+  /** A request has had to wait just now, so no lease gets any to spare. */
+  private def busy(s: Script): Script = {
+    s.start(99, stage = 9)
+    s.start(98, stage = 9)
+    s.ask(99, mib(s.split.pythonBytes).toInt - 600)
+    s.ask(98, 1)
+    s.pass(50)
+    for (n <- Seq(98, 99)) { s.end(n); s.exit(n) }
+    s
+  }
+
+  private def fail(s: Script, task: Int, ranOut: Boolean = true): Unit = {
+    s.submit(TaskFailed(task.toLong, ranOut))
+    s.end(task)
+    s.exit(task)
+  }
+
+  test("a lease gets half as much again to spare, but only while nobody has had to wait") {
+    val calm = new Script
+    grow(calm, 1, 2000)
+    assert((calm.inside(1), mib(calm.lastGrant.spareBytes)) == (3000L -> 1000L))
+    val s = busy(new Script)
+    grow(s, 1, 2000)
+    grow(s, 1, 500)
+    assert(s.inside(1) == 2500)
+  }
+
+  test("a task that waits to grow stops newcomers, however small") {
+    val s = busy(new Script(slots = 3))
+    s.start(2, stage = 1)
+    s.ask(2, 5000)
+    grow(s, 1, 2000)
+    grow(s, 1, 3000)
+    grow(s, 3, 100)
+    assert(s.waiting == Set(1, 3))
+  }
+
+  test("growers in a deadlock lose the smallest after 250 ms, and it starts at twice its need") {
+    val s = busy(new Script)
+    grow(s, 1, 4000)
+    grow(s, 2, 3000)
+    grow(s, 1, 2000)
+    grow(s, 2, 1900)
+    s.pass(200)
+    assert(s.preempted.isEmpty)
+    s.pass(100)
+    assert(s.preempted == List(2))
+    Seq(1, 2).foreach { n => s.end(n); s.exit(n) }
+    s.start(3, attempt = 1, partition = 2)
+    grow(s, 3, 100)
+    assert(s.inside(3) == 9400)
+  }
+
+  test("a task that passes its stage's claim takes the largest peak at once") {
+    val s = busy(new Script)
+    for ((mb, n) <- (4000 +: Seq.fill(19)(500)).zipWithIndex) {
+      Seq.fill(2)(grow(s, n + 1, mb))
+      s.end(n + 1)
+      s.exit(n + 1)
+    }
+    grow(s, 30, 1000)
+    grow(s, 30, 900)
+    assert(s.inside(30) == 1900)
+    grow(s, 30, 200)
+    assert(s.inside(30) == 8000)
+  }
+
+  test("PyTorch starts at 2048, doubles until it has had all, and then fails as usual") {
+    val s = new Script
+    val sizes = (1 to 4).map { n =>
+      s.start(n, attempt = n - 1, partition = 0)
+      estimate(s, n)
+      try s.inside(n)
+      finally fail(s, n)
+    }
+    assert(sizes == Seq(2048, 4096, 8192, 9400) && s.preempted == List(1, 2, 3))
+  }
+
+  test("its later tasks start a quarter above what nine in ten have used") {
+    val s = new Script
+    for (n <- 1 to 20) {
+      estimate(s, n)
+      s.submit(Used(n, (if (n == 7) 2000 else 1200) * MiB))
+      s.end(n)
+      s.exit(n)
+    }
+    estimate(s, 21)
+    assert(s.inside(21) == 1500)
+  }
+
+  test("an attempt that follows one on another executor starts larger too") {
+    val s = new Script
+    s.start(1, attempt = 1)
+    estimate(s, 1)
+    assert(s.inside(1) == 4096)
+  }
+
+  test("other errors, barrier tasks and sizes that were given bring no re-run") {
+    val s = new Script(autoLease = true)
+    estimate(s, 1)
+    fail(s, 1, ranOut = false)
+    s.start(2, stage = 1, barrierTasks = 1)
+    estimate(s, 2)
+    assert(s.inside(2) == 9400)
+    fail(s, 2)
+    s.ask(3, 1000)
+    fail(s, 3)
+    assert(s.preempted.isEmpty)
+  }
+
+  test("a stage that uses the GPU unasked has its later tasks lease a quarter more than it showed") {
+    val s = new Script(autoLease = true).follow()
+    s.start(1)
+    s.unseenMb += 1 -> 3000
+    s.pass(100)
+    assert(s.ledger.leasesAtStart(StageId(0, 0)) && s.ledger.takeWarnings().isEmpty)
+    s.end(1)
+    s.exit(1)
+    s.pass(100)
+    open(s, 2)
+    assert(s.charged == 600 + 1 + 3750)
+  }
+
+  test("a task with no lease that runs out gets one more chance, and only under autoLease") {
+    for (autoLease <- Seq(true, false)) {
+      val s = new Script(autoLease = autoLease)
+      for (n <- 1 to 2) {
+        s.start(n, attempt = n - 1, partition = 0)
+        fail(s, n)
+      }
+      assert(s.preempted == List(1).filter(_ => autoLease))
+    }
+  }
+
+  test("a first task runs alone until it shows a capped library, but leaves other stages be") {
+    val s = new Script(slots = 3).follow()
+    s.start(3, stage = 1)
+    s.ask(3, 1000)
+    s.pass(100)
+    open(s, 1)
+    open(s, 2)
+    s.pass(100)
+    assert(s.waiting == Set(2) && s.charged == 10000)
+    grow(s, 1, 500)
+    s.pass(100)
+    assert(s.waiting.isEmpty)
+  }
+}

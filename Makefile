@@ -40,6 +40,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup jars wheel demo test test-scala test-python test-install test-rapids test-rapids-lending
 .PHONY: test-books test-lending test-python39 test-crowd test-rapids-ml-24 test-torch
+.PHONY: test-auto-torch
 .PHONY: test-jax-tensorflow stand-in soak bench gpu-check gpu-check-bundle test-gpu-check docs lint format clean
 
 setup: build/simgpu.done build/pyspark/$(SPARK).done $(call JAR,$(SCALA))
@@ -95,6 +96,9 @@ test-rapids-ml-24: setup build/libs/rapids-ml-24.done
 
 test-torch: setup build/libs/torch.done
 	$(call PYTEST_WITH,torch) -k torch tests/client tests/integrations/test_torch.py
+
+test-auto-torch: setup build/libs/torch.done
+	$(call PYTEST_WITH,torch) -n $(WORKERS) --dist worksteal tests/auto/test_torch.py
 
 test-jax-tensorflow: setup build/libs/jax.done build/libs/tensorflow.done
 	$(call PYTEST_WITH,jax) -k jax tests/integrations/test_fixed_limits.py

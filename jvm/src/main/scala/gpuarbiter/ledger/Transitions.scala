@@ -336,7 +336,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     if (library.contains(Library.CannotAsk)) task.estimatedBytes = worker.grantBytes
     if (request.automatic) {
       task.expectedBytes = terms.expectedBytes
-      val bytes = worker.contextBytes + worker.grantBytes + terms.expectedBytes
+      val unseenBytes = if (task.estimatedBytes > 0) 0 else terms.expectedBytes
+      val bytes = worker.contextBytes + worker.grantBytes + unseenBytes
       task.atLimit = bytes >= state.ceilingBytes - state.noiseBytes
     }
   }

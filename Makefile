@@ -25,6 +25,7 @@ SOURCES := jvm/pom.xml $(shell find jvm/src/main -type f) $(shell find python -n
 
 # Libraries that are large, or that clash with build/venv, each get a folder under build/libs.
 LIBS_rapids-ml-24 := --no-deps spark-rapids-ml==24.12.0
+LIBS_connect := pyspark-client==$(NEWEST_SPARK)
 LIBS_torch := torch==2.14.1
 LIBS_jax := jax==0.10.2 jax-cuda13-plugin==0.10.2
 LIBS_tensorflow := tensorflow==2.22.0
@@ -38,7 +39,7 @@ unexport SPARK_HOME
 # uv compiles nothing, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup jars wheel demo test test-scala test-python test-install test-rapids test-rapids-lending
+.PHONY: setup jars wheel dist demo test test-scala test-python test-install test-rapids test-rapids-lending
 .PHONY: test-books test-lending test-python39 test-crowd test-rapids-ml-24 test-torch
 .PHONY: test-auto-torch
 .PHONY: test-jax-tensorflow stand-in soak bench gpu-check gpu-check-bundle test-gpu-check docs lint format clean
@@ -50,6 +51,11 @@ jars: $(call JAR,2.12) $(call JAR,2.13)
 wheel: build/venv.done
 	$(BIN)/python -m build --wheel
 
+dist: build/venv.done
+	rm -rf dist/maven dist/spark_gpu_arbiter-*
+	$(BIN)/python -m build --no-isolation
+	jvm/dist.sh $(VERSION)
+
 demo: setup
 	$(RUN) tests/demo.py
 
@@ -58,7 +64,7 @@ test: test-scala test-python
 test-scala:
 	$(call MVN,$(SCALA)) test $(SCALA_ARGS)
 
-test-python: stand-in jars
+test-python: stand-in jars build/libs/connect.done
 	$(RUN) -m pytest -n $(WORKERS) --dist loadfile --ignore tests/books --ignore tests/lending \
 		$(PYTEST_ARGS)
 
@@ -81,8 +87,8 @@ test-python39: build/venv39.done build/simgpu.done build/pyspark/$(OLDEST_SPARK)
 test-crowd:
 	$(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.executor.CrowdedHostSuite
 
-test-install: setup
-	$(RUN) -m pytest tests/slow/install_checks.py
+test-install: setup dist
+	$(RUN) -m pytest -n $(WORKERS) tests/slow/install_checks.py
 
 test-rapids: setup jars
 	$(RUN) -m pytest tests/slow/real_jar_checks.py

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+def _announce(text: str) -> None:
+    """pip hides a build's output unless it fails, so the terminal is told directly too."""
+    print(text, file=sys.stderr, flush=True)
+    if not sys.stderr.isatty():
+        with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
+            print(f"\n{text}", file=terminal)
 
 
 class JarsHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -15,6 +25,7 @@ class JarsHook(BuildHookInterface):  # type: ignore[type-arg]
         maven = shutil.which("mvn")
         if maven is None:
             raise RuntimeError("Building spark-gpu-arbiter needs Maven (mvn) and JDK 17 or newer.")
+        _announce("Compiling spark-gpu-arbiter's two jars with Maven. This takes a few minutes.")
         for scala, profile in (("2.12", []), ("2.13", ["-Pscala-2.13"])):
             jar = Path(self.root, "python/gpu_arbiter/jars", f"spark-gpu-arbiter_{scala}.jar")
             jar.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The `gpu-arbiter doctor` command. DoctorSuite and ConfFileSuite have each check and file form."""
+"""The `gpu-arbiter doctor` command. DoctorSuite and SettingsFileSuite have each check and file form."""
 
 import os
 import subprocess
@@ -60,6 +60,36 @@ def test_exclusive_mode_and_a_misread_line_are_problems(doctor, host, tmp_path):
         "Problem: Line 1: Spark does not see spark.plugins, because it starts"
     )
     assert "exclusive-process mode" in lines[3]
+
+
+def test_exclusive_mode_under_mps_is_sound(doctor, host, tmp_path, monkeypatch):
+    host.reset(cards=[exact_card(exclusive=True)])
+    (tmp_path / "control").touch()
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    assert doctor("--conf", SOUND)[0] == 0
+
+
+def test_unified_memory_needs_a_declared_size(doctor, host):
+    host.reset(cards=[exact_card("GB10", unified=True)])
+    code, lines = doctor("--conf", SOUND)
+    assert code == 1 and "spark.gpuArbiter.deviceMemory" in lines[1]
+    assert doctor("--conf", SOUND, "--conf", "spark.gpuArbiter.deviceMemory=16g")[0] == 0
+
+
+def test_a_pasted_command_is_read_as_meant_but_is_no_defaults_file(doctor, tmp_path):
+    path = tmp_path / "spark-defaults.conf"
+    path.write_text(f"--conf {SOUND} \\\n--conf spark.rapids.memory.gpu.allocFraction=0.4")
+    code, lines = doctor("--properties-file", str(path))
+    assert code == 0 and "(spark-submit's options)" in lines[0] and "5492 RAPIDS pool" in lines[1]
+    code, lines = doctor()
+    assert code == 1 and "Spark cannot read" in lines[-2]
+
+
+def test_a_file_of_another_kind_is_refused_with_no_split(doctor, tmp_path):
+    (tmp_path / "spark-defaults.conf").write_text("<configuration>\n</configuration>\n")
+    code, lines = doctor()
+    assert code == 2 and "not Spark settings. doctor reads a Spark properties file" in lines[-1]
+    assert not any("Split" in line for line in lines)
 
 
 def test_without_a_gpu_the_settings_are_still_checked(doctor, host):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from gpu_arbiter import NoGpuError, gpu_lease
-from hosts.cluster import fill, on_each_executor, surroundings
+from hosts.cluster import assigning, fill, on_each_executor, surroundings
 from hosts.peers import budgets_mb, live, peer
 from simgpu import Host, exact_card
 from support.sessions import gpu_status, run_tasks
@@ -43,13 +43,30 @@ def test_exclusive_mode_is_named_at_start_and_by_the_lease(sessions, start, node
     sessions.reset(cards=[exact_card(exclusive=True)] * 2)
     spark = start(rapids=True)
     assert spark.range(3).count() == 3
-    sessions.wait_for_log("WARN DriverSide: No lease can be had on the local executor")
-    assert sessions.log().count("No lease can be had") == 1
+    sessions.wait_for_log("WARN DriverSide: The local executor on host")
+    assert sessions.log().count("has no usable GPU") == 1
     with pytest.raises(Exception, match="NoGpuError: .*exclusive-process mode.*DEFAULT.*MPS"):
         run_tasks(spark, 1, fill)
     # RAPIDS is left the pool that it would have without us.
     assert sessions.host.used_mb(0) == 14972 - 640
     assert not live(node_dir)
+
+
+def test_a_gpu_that_spark_assigned_and_cannot_be_used_brings_a_warning_with_the_cause(
+    sessions, start, tmp_path
+):
+    no_jna = "-Djna.nounpack=true -Djna.nosys=true"  # What a folder that is noexec comes to.
+    environments = [
+        {"JAVA_TOOL_OPTIONS": no_jna},
+        {"SIMGPU_ACCOUNT": Host(tmp_path / "broken", broken_nvml=True).path},
+        {"CUDA_VISIBLE_DEVICES": ""},
+    ]
+    conf = surroundings(tmp_path, environments) | assigning(tmp_path, ["0"], 1, 1)
+    start("local-cluster[3,1,1024]", conf=conf)
+    eventually(lambda: sessions.log().count("has no usable GPU") == 3, 120)
+    causes = ["JNA cannot load.*XDG_CACHE_HOME.*jna.tmpdir", "nvmlInit_v2 failed", "under CUDA_VIS"]
+    for number, cause in enumerate(causes):
+        assert re.search(f"WARN DriverSide: Executor {number} on .*{cause}", sessions.log())
 
 
 def test_without_rapids_one_worker_can_use_an_exclusive_card(sessions, start):

@@ -8,6 +8,7 @@ from pyspark.ml.functions import array_to_vector
 from xgboost.spark import SparkXGBRegressor, SparkXGBRegressorModel
 
 from gpu_arbiter import xgboost
+from hosts.cluster import assigning
 from integrations.lab import ROWS, run_example
 
 
@@ -34,15 +35,35 @@ def no_cudf(lab):
     marker.unlink()
 
 
+def test_two_workers_on_an_executor_that_chose_one_of_two_gpus_are_refused(lab):
+    xgboost.enable()
+    with pytest.raises(Exception, match="NoGpuError: .*num_workers=1.*spark.driver.resource.gpu"):
+        regressor(device="cuda", num_workers=2).fit(points(lab, 2))
+
+
+def test_with_that_remedy_each_has_its_own(labs, tmp_path):
+    script = assigning(tmp_path, ["0", "1"], None, None)[
+        "spark.worker.resource.gpu.discoveryScript"
+    ]
+    conf = {
+        "spark.driver.resource.gpu.amount": "2",
+        "spark.driver.resource.gpu.discoveryScript": script,
+    }
+    lab = labs(3, cards=2, reuse=False, conf=conf)
+    xgboost.enable()
+    regressor(device="cuda", num_workers=2).fit(points(lab, 2))
+    assert sorted(call["device"] for call in lab.calls("train")) == ["cuda:0", "cuda:1"]
+
+
 def test_a_fit_and_a_loaded_models_transform_wait_for_leases(lab, tmp_path):
     xgboost.enable(transform_mb=700)
-    estimator = regressor(device="cuda", num_workers=2)
+    estimator = regressor(device="cuda")
     model = lab.gated("SparkXGBRegressor", lambda: estimator.fit(points(lab, 2)))
     model.write().overwrite().save(str(tmp_path))
     loaded = SparkXGBRegressorModel.load(str(tmp_path))
 
     assert lab.gated("SparkXGBRegressorModel", lambda: right(loaded, points(lab, 2))) == ROWS
-    assert lab.leases("train") == {("SparkXGBRegressor", 10000 // 2 - 600)}
+    assert lab.leases("train") == {("SparkXGBRegressor", 10000 - 600)}
     assert lab.leases("predict") == {("SparkXGBRegressorModel", 700)}
     # Left alone, the library sends the second partition to the second card.
     assert all(c["device"] == f"cuda:{c['lease_device']}" for c in lab.calls())

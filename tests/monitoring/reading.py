@@ -3,13 +3,13 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import urllib.error
 import urllib.request
 
 from gpu_arbiter import status
 from gpu_arbiter._driver.session import spark_home
+from platforms.daemons import free_port
 from support.sessions import JAVA_OPTIONS
 from support.work import eventually
 
@@ -35,9 +35,7 @@ def cells(page, table):
 @contextlib.contextmanager
 def history_server(jar, logs, folder):
     """Yields its URL once it has listed every log. It keeps its store on disk."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     settings = {"fs.logDirectory": logs, "ui.port": port, "store.path": folder / "store"}
     options = [f"-Dspark.history.{key}={value}" for key, value in settings.items()]
     env = os.environ | {

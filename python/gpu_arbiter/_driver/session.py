@@ -48,6 +48,8 @@ def spark_home() -> str:
 
 def _scala_version() -> str:
     jars = os.path.join(spark_home(), "jars")
+    if glob.glob(os.path.join(glob.escape(spark_home()), "..", "pyspark_client-*")):
+        return "2.13"  # That package has no jars, and exists only for Spark 4.
     for version in ("2.12", "2.13"):
         if glob.glob(os.path.join(glob.escape(jars), f"scala-library-{version}.*")):
             return version
@@ -84,17 +86,22 @@ def configure(builder: Builder) -> Builder:
 
 def _needs_session(builder: Any) -> bool:
     """False if one already runs with the plugin. Raises if it is too late to add it."""
-    from pyspark import SparkContext
+    import pyspark
 
-    if "spark.remote" in builder._options or "SPARK_REMOTE" in os.environ:
+    remote = "spark.remote" in builder._options or "SPARK_REMOTE" in os.environ
+    if remote or _is_connect(builder) or not hasattr(pyspark, "SparkContext"):
         raise ArbiterUnavailableError(
-            f"A Spark Connect client cannot add plugins. Start the server with {PLUGIN}, and call "
-            "spark.addArtifact(jar_path(), pyfile=True) here."
+            "A Spark Connect client cannot add plugins, and needs no configure(). Start the "
+            f"server with the jar and --conf spark.plugins={PLUGIN}."
         )
-    context = SparkContext._active_spark_context
+    context = pyspark.SparkContext._active_spark_context
     if context is not None:
         _require_plugin(context)
     return context is None
+
+
+def _is_connect(value: object) -> bool:
+    return type(value).__module__.startswith("pyspark.sql.connect")
 
 
 def _require_plugin(context: Any) -> None:
@@ -144,10 +151,15 @@ def status(spark: Any) -> Status:
     """Every executor's split, holders and waiters, as reported within the last second.
 
     Raises:
-        ArbiterUnavailableError: If the session runs without the plugin.
+        ArbiterUnavailableError: If the session runs without the plugin, or through Spark Connect.
     """
     from gpu_arbiter._driver.status import Status
 
+    if _is_connect(spark):
+        raise ArbiterUnavailableError(
+            "A Spark Connect client cannot read the driver's state. Open the GPU Memory tab of the "
+            "server's UI, or run `gpu-arbiter status` on a GPU host."
+        )
     context = getattr(spark, "sparkContext", spark)
     _require_plugin(context)
     text = context._jvm.gpuarbiter.driver.DriverSide.statusJson()

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeVar
 
-Record = TypeVar("Record", "Holder", "Waiter", "GpuStatus", "LeaseStats", "Totals")
+Record = TypeVar(
+    "Record", "Holder", "Waiter", "GpuStatus", "LeaseStats", "Totals", "WaitingExecutor"
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class GpuStatus:
 
 @dataclass(frozen=True)
 class LeaseStats:
-    """The blocks that have ended under one name: their largest size and peak, and total wait."""
+    """What has happened under one name. ``error`` is the latest thing to have gone wrong."""
 
     name: str
     blocks: int
@@ -80,6 +82,24 @@ class LeaseStats:
     peak_mb: int
     wait_s: float
     suggested_mb: int | None
+    refusals: int = 0
+    ran_out: int = 0
+    overruns: int = 0
+    preemptions: int = 0
+    reruns: int = 0
+    error: str | None = None
+    error_stage_id: int | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class WaitingExecutor:
+    """One that has not started, for want of room on its GPU. ``why`` says who holds that."""
+
+    executor_id: str
+    host: str
+    why: str
+    wait_s: float
 
 
 @dataclass(frozen=True)
@@ -105,6 +125,8 @@ class Status:
     leases: tuple[LeaseStats, ...]
     totals: Totals
     observing: bool
+    waiting_executors: tuple[WaitingExecutor, ...] = ()
+    advice: str | None = None
 
     @classmethod
     def from_json(cls, text: str) -> Status:
@@ -114,13 +136,31 @@ class Status:
             gpu["waiters"] = _records(Waiter, gpu["waiters"])
             gpu["use"] = Use(*gpu["use"])
         gpus, leases = _records(GpuStatus, report["gpus"]), _records(LeaseStats, report["leases"])
-        return cls(gpus, leases, _records(Totals, [report["totals"]])[0], report["observing"])
+        (totals,) = _records(Totals, [report["totals"]])
+        waiting = _records(WaitingExecutor, report.get("waiting_executors", []))
+        return cls(gpus, leases, totals, report["observing"], waiting, report.get("advice"))
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._heading(), *(table.text() for table in self._tables())])
+        return "\n\n".join(
+            [self._heading(), *(table.text() for table in self._tables()), *self._remarks()]
+        )
 
     def _repr_html_(self) -> str:
-        return "".join([f"<p>{self._heading()}</p>", *(table.html() for table in self._tables())])
+        tables = (table.html() for table in self._tables())
+        remarks = (f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
+        return "".join([f"<p>{self._heading()}</p>", *tables, *remarks])
+
+    def _remarks(self) -> list[str]:
+        """What is too long for a table."""
+        remarks = [
+            f"Executor {w.executor_id} on {w.host} has waited {w.wait_s} s for room. {w.why}"
+            for w in self.waiting_executors
+        ]
+        for s in self.leases:
+            stage = "" if s.error_stage_id is None else f" in stage {s.error_stage_id}"
+            remarks += [f"Latest error of {s.name}{stage}: {s.error}"] if s.error else []
+            remarks += [f"Suggested mb for {s.name}: {s.note}"] if s.note else []
+        return remarks + ([self.advice] if self.advice else [])
 
     def _heading(self) -> str:
         mode = "mode=observe: nothing waits, is capped or is resized. " if self.observing else ""
@@ -134,6 +174,7 @@ class Status:
         holders = _Table("holder|executor|pid|stage|task|grant|held|charge")
         waiters = _Table("waiter|executor|pid|stage|task|asked|waited s")
         leases = _Table("lease|blocks|asked|peak|waited s|suggested mb")
+        mishaps = _Table("lease|refused|ran out|overran|preempted|run again")
         for gpu in self.gpus:
             executor, use = gpu.executor_id, gpu.use
             pool = f"{use.jvm_pool_mb} (uncapped)" if gpu.jvm_uncapped else use.jvm_pool_mb
@@ -145,10 +186,12 @@ class Status:
                 waiters.add(w.name, executor, w.pid, w.stage_id, w.task_id, w.asked_mb, w.wait_s)
         for s in self.leases:
             leases.add(s.name, s.blocks, s.asked_mb, s.peak_mb, s.wait_s, s.suggested_mb)
+            if s.error:
+                mishaps.add(s.name, s.refusals, s.ran_out, s.overruns, s.preemptions, s.reruns)
         if lending := [gpu for gpu in self.gpus if gpu.lendable_mb]:
             lent_mb, totals = sum(gpu.lent_mb for gpu in lending), self.totals
             loans.add(lent_mb, totals.loans, totals.spilled_mb, totals.rapids_wait_s)
-        return [table for table in (gpus, loans, holders, waiters, leases) if table.rows]
+        return [table for table in (gpus, loans, holders, waiters, leases, mishaps) if table.rows]
 
 
 def _records(kind: type[Record], items: Sequence[dict[str, Any]]) -> tuple[Record, ...]:

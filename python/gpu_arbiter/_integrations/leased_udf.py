@@ -9,11 +9,12 @@ import functools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from gpu_arbiter._errors import NoGpuError
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.diagnosis import ran_out, set_message
 from gpu_arbiter._worker.gpus import hand_back_grants, library_mode
 from gpu_arbiter._worker.lease import OpenLease, close_lease, open_lease
-from gpu_arbiter._worker.task import is_barrier
+from gpu_arbiter._worker.task import current_ticket, is_barrier
 from gpu_arbiter.allocators.base import MIB
 
 Closure = Callable[[Iterator[Any]], Iterator[Any]]
@@ -108,6 +109,7 @@ class LeasedClosure(abc.ABC):
 
     def _fit(self, batches: Iterator[Any]) -> list[Any]:
         """One lease, from the end of the input to the start of the output."""
+        self._require_own_gpu()
         waiting = collections.deque(batches)
         rows = sum(map(len, waiting))
         size_bytes = sum(map(_data_bytes, waiting))
@@ -119,6 +121,17 @@ class LeasedClosure(abc.ABC):
             if ran_out(error):
                 set_message(error, f"{error}\n  {self._advice(rows, size_bytes)}")
             raise
+
+    def _require_own_gpu(self) -> None:
+        """Left alone, the library would give each rank a card. An executor that chose has one."""
+        ticket = current_ticket()
+        if ticket and ticket.uuid and ticket.ordinal is None and (ticket.ranks or 0) > 1:
+            raise NoGpuError(
+                f"{self.name} has {ticket.ranks} workers on one executor, which uses only one of "
+                "its host's GPUs, and NCCL needs one for each. Set num_workers=1, or have Spark "
+                "assign the GPUs: in local mode with spark.driver.resource.gpu.amount and "
+                "spark.driver.resource.gpu.discoveryScript."
+            )
 
     def _advice(self, rows: int, size_bytes: int) -> str:
         more = "set" if self.size == "all" else "raise fit_mb, if need be with"

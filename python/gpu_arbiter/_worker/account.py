@@ -21,7 +21,7 @@ from gpu_arbiter._errors import (
 from gpu_arbiter._worker import task, threads
 from gpu_arbiter._worker.connection import Connection, Message
 from gpu_arbiter._worker.questions import DISPLACED, Line, Question
-from gpu_arbiter.allocators import Cap
+from gpu_arbiter.allocators import Block, Cap
 
 # "fit" is the "all" of a task that has read its input, and so needs nothing more of RAPIDS.
 # An automatic lease starts as "auto", or as "estimate" for PyTorch, and asks for more with "grow".
@@ -43,6 +43,7 @@ _CONNECT_ATTEMPTS = 3
 _HOLDERS_TIMEOUT_S = 3.0
 
 _MAX_NAMES = 100
+_MAX_ERROR_LENGTH = 570
 
 # What to call at each recall, to free memory that the allocators cannot free by themselves.
 on_recall: list[Callable[[Account], None]] = []
@@ -84,7 +85,7 @@ class Account:
         self._requests = 0
         # What each kind of size came to in this task, by the leases that were open around them.
         self._resolved: dict[tuple[Size, int], int] = {}
-        self._peaks: dict[str, tuple[int, int, int]] = {}
+        self._peaks: dict[str, tuple[int, int, int, int]] = {}
         self._told_use_bytes = 0
         self._reused = "SPARK_REUSE_WORKER" in os.environ and task.stage_id() is not None
         self._lock = cap.lock
@@ -145,16 +146,34 @@ class Account:
             self._inquiries.remove(inquiry)
         return answer["message"] if answer and answer["type"] == "holders" else ""
 
-    def note_peak(self, name: str, size_bytes: int, peak_bytes: int, failed: bool) -> None:
+    def note_peak(self, name: str, size_bytes: int, block: Block, failed: bool) -> None:
         """Saves a block's figures for the next survey, or sends them if the worker may exit."""
+        peak_bytes = block.peak_bytes
+        needed_bytes = 0 if block.ran_out or self.cramped else peak_bytes
         with self._lock:
-            blocks, asked, peak = self._peaks.get(name, (0, 0, 0))
-            self._peaks[name] = blocks + 1, max(asked, size_bytes), max(peak, peak_bytes)
+            blocks, asked, peak, needed = self._peaks.get(name, (0, 0, 0, 0))
+            self._peaks[name] = (
+                blocks + 1,
+                max(asked, size_bytes),
+                max(peak, peak_bytes),
+                max(needed, needed_bytes),
+            )
             if failed or not self._reused or len(self._peaks) > _MAX_NAMES:
                 self._send_peaks()
 
+    def note_running_out(self, name: str, size_bytes: int, error: str) -> None:
+        """The start and the end of an error say most: what was refused, and why."""
+        if len(error) > _MAX_ERROR_LENGTH:
+            error = f"{error[: _MAX_ERROR_LENGTH // 3]} ... {error[-_MAX_ERROR_LENGTH * 2 // 3 :]}"
+        # In JSON, a character outside ASCII takes up to twelve of a frame's bytes.
+        text = "".join(c if c.isprintable() else " " for c in error).encode("ascii", "replace")
+        with self._lock:
+            if self._connection is not None:
+                facts = {"name": name, "size": size_bytes, "error": text.decode()}
+                self._connection.send({"type": "failed", **facts})
+
     def note_use(self, peak_bytes: int) -> None:
-        """Says what a lease that could not grow has used, so that later estimates are better."""
+        """Says what an automatic lease has used, so that later estimates are better."""
         with self._lock:
             if self._connection is not None and peak_bytes > self._told_use_bytes:
                 self._told_use_bytes = peak_bytes
@@ -338,9 +357,9 @@ class Account:
 
     def _send_peaks(self) -> None:
         peaks, self._peaks = self._peaks, {}
-        for name, (blocks, asked, peak) in peaks.items():
+        for name, (blocks, asked, peak, needed) in peaks.items():
             if self._connection is not None:
-                figures = {"blocks": blocks, "asked": asked, "peak": peak}
+                figures = {"blocks": blocks, "asked": asked, "peak": peak, "needed": needed}
                 self._connection.send({"type": "peak", "name": name, **figures})
 
     def _send(self, **message: object) -> None:

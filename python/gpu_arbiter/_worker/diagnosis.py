@@ -53,6 +53,7 @@ def explain(
     with contextlib.suppress(Exception):
         if not ran_out(error):
             _name_lease(error, name, block, gpu, growth)
+        block.ran_out = ran_out(error)
     add_likely_causes(error)
 
 
@@ -100,7 +101,7 @@ def _name_lease(
         why = account.cramped
     elif growth and growth.refusal:
         why = f"It could not grow: {growth.refusal}"
-    elif text is not None and cap.met_limit(error):
+    elif text is not None and cap.met_limit(error) and not cap.observing:
         why = _ESTIMATED if growth else "Ask for more, or hold less at once."
     else:
         why = f"The GPU refused the memory, not the lease. {account.holders() if account else ''}"
@@ -111,6 +112,8 @@ def _name_lease(
     inside = f"This was inside {kind} '{name}' of {mb} MiB{others}."
     set_message(error, f"{text or error}\n  {inside} {why.rstrip()}")
     setattr(error, _RAN_OUT, True)
+    if account:
+        account.note_running_out(name, block.size_bytes, f"{type(error).__name__}: {error}")
 
 
 def add_likely_causes(error: BaseException) -> None:

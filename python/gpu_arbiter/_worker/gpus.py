@@ -109,7 +109,7 @@ class LeasedGpu(LocalGpu):
         try:
             self.cap.leave(block)
         finally:
-            self.account.note_peak(name, block.size_bytes, block.peak_bytes, failed)
+            self.account.note_peak(name, block.size_bytes, block, failed)
             self.account.give_back(block.size_bytes)
 
     def prepare_for(self, name: str) -> None:
@@ -118,8 +118,8 @@ class LeasedGpu(LocalGpu):
             self._empty_caches()
 
     def _empty_caches(self) -> None:
-        """A lease counts the caches, but other code may need that room outside their libraries."""
-        if not self.cap.leased_bytes and not self.cap.observing and self.cap.held_bytes():
+        """A lease counts the caches, but other code may need that room, and its peak is its own."""
+        if not self.cap.leased_bytes and self.cap.held_bytes():
             self.cap.trim()
 
     def ask(self, size: Size, name: str, timeout: float | None, nested: int, **facts: int) -> int:

@@ -99,9 +99,8 @@ class Growth:
                 self._tell_use()
             finally:
                 if self.most_bytes:
-                    peak_bytes = self.block.peak_bytes
-                    asked_bytes = max(self.most_bytes, peak_bytes)
-                    self.gpu.account.note_peak(self.name, asked_bytes, peak_bytes, failed)
+                    asked_bytes = max(self.most_bytes, self.block.peak_bytes)
+                    self.gpu.account.note_peak(self.name, asked_bytes, self.block, failed)
                 self._give_back(size_bytes)
 
     def _grow(self, size_bytes: int) -> None:
@@ -152,8 +151,10 @@ class Growth:
         self._estimated = False
 
     def _tell_use(self) -> None:
-        if self._estimated:
-            self.gpu.account.note_use(self.gpu.cap.peak_live_bytes(self.block))
+        cap = self.gpu.cap
+        if self.most_bytes:
+            peak = cap.peak_live_bytes if self._estimated else cap.peak_bytes
+            self.gpu.account.note_use(peak(self.block))
 
     def _shrink(self, release: bool) -> None:
         """Releases the lease if it can ask again, and otherwise gives up its spare part."""

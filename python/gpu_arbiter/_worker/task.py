@@ -32,6 +32,7 @@ class Ticket(NamedTuple):
     uuid: str | None
     ordinal: int | None
     visible_devices: str | None
+    ranks: int | None = None
 
     def __repr__(self) -> str:
         # Tracebacks can show local variables, and the token must stay out of logs.
@@ -90,7 +91,7 @@ def _parse(text: str | None) -> Ticket:
             f"jar speaks {fields['protocol']}. Use the jar that `gpu-arbiter jar` prints, and "
             "remove other versions of spark-gpu-arbiter from the workers."
         )
-    keys = ("mode", "noGpu", "port", "token", "uuid", "ordinal", "visibleDevices")
+    keys = ("mode", "noGpu", "port", "token", "uuid", "ordinal", "visibleDevices", "ranks")
     return Ticket(*map(fields.get, keys))
 
 

@@ -37,6 +37,7 @@ class Block:
         self.size_bytes = size_bytes
         self.grows = grows
         self.peak_bytes = 0
+        self.ran_out = False
 
 
 class Cap:

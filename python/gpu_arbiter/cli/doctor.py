@@ -29,7 +29,10 @@ class _CannotRun(Exception):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--properties-file", metavar="FILE", help="read this instead of spark-defaults.conf"
+        "--properties-file",
+        metavar="FILE",
+        help="read this instead of spark-defaults.conf: properties, spark-submit's options, or EMR's "
+        "or Databricks's JSON",
     )
     parser.add_argument(
         "--conf",
@@ -64,7 +67,13 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     elif mismatch := old_driver():
         problems.append(mismatch)
 
-    print(f"Settings: {path or 'no properties file'}{', and --conf' if arguments.conf else ''}")
+    form = f" ({findings['form']})" if findings["form"] else ""
+    if form and arguments.properties_file is None:
+        problems.append(f"Spark cannot read {path}{form}. Write one setting a line: KEY VALUE.")
+
+    print(
+        f"Settings: {path or 'no properties file'}{form}{', and --conf' if arguments.conf else ''}"
+    )
     for label, lines in (("Split", findings["splits"]), ("Note", notes), ("Problem", problems)):
         for line in lines:
             print(f"{label}: {line}")
@@ -86,7 +95,7 @@ def _read(path: str) -> bytes:
     except OSError as error:
         raise _CannotRun(f"cannot read {path!r}: {error.strerror}") from None
     if len(content) > _MAX_FILE_BYTES:
-        raise _CannotRun(f"{path!r} is over 1 MiB, so it is hardly a properties file")
+        raise _CannotRun(f"{path!r} is over 1 MiB, so it is hardly a file of settings")
     return content
 
 
@@ -95,6 +104,8 @@ def _ask_jar(request: dict[str, Any]) -> Any:
     java = shutil.which(os.path.join(java_home, "bin", "java") if java_home else "java")
     if java is None:
         raise _CannotRun("Java was not found. Install it, or set JAVA_HOME, as for Spark.")
+    if not os.path.isdir(os.path.join(spark_home(), "jars")):
+        raise _CannotRun(f"{spark_home()} has no jars. Set SPARK_HOME to your Spark.")
     # A Spark built without Hadoop finds its logging jars through this variable.
     jars = [jar_path(), os.path.join(spark_home(), "jars", "*"), os.getenv("SPARK_DIST_CLASSPATH")]
     command = [java, "-cp", os.pathsep.join(filter(None, jars)), "gpuarbiter.doctor.Doctor"]

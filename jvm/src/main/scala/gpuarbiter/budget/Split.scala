@@ -37,6 +37,7 @@ final case class Floors(leastBytes: Long, besideAllBytes: Long, usualBytes: Long
  * Python's part is the 12324 that lie above its floor.
  *
  * @param floors none if the pool cannot lend
+ * @param leastPool a key of RAPIDS with which the user has ruled out a smaller pool, and that size
  */
 final case class Split(
     budgetBytes: Long,
@@ -45,7 +46,8 @@ final case class Split(
     jvm: JvmUse,
     jvmPoolBytes: Long,
     floors: Option[Floors] = None,
-    lends: Boolean = false) {
+    lends: Boolean = false,
+    leastPool: Option[(String, Long)] = None) {
 
   /** The same budget, with a pool that takes all of it and lends. */
   def lending: Split = copy(jvmPoolBytes = Sizes.wholeMiB(divisibleBytes), lends = true)
@@ -96,21 +98,58 @@ final case class Split(
       (if (jvm == JvmUse.Uncapped) "; the JVM is uncapped" else "") +
       (if (lends) s"; the RAPIDS pool is ${mib(jvmPoolBytes)} MiB, less what it lends" else "")
 
+  /** For `mode=observe`, under which RAPIDS takes all that it would alone. */
+  def whyNothingIsMeasured: Option[String] =
+    if (!pooled || largestLeaseBytes >= Sizes.MiB) None
+    else {
+      Some(
+        s"RAPIDS holds the card: mode=observe leaves it its pool of ${mib(jvmPoolBytes)} MiB, so " +
+          "Python runs out before it can be measured. For the run that measures, set " +
+          "spark.rapids.memory.gpu.pool=NONE.")
+    }
+
+  /** What would serve a worker that needs so much under `mode=enforce`, with a pool that we size. */
+  def adviceFor(neededBytes: Long): String = {
+    val half = Sizes.wholeMiB(divisibleBytes.max(0) / 2)
+    val usual = if (jvm == JvmUse.Absent) this else copy(jvm = JvmUse.Pooled, jvmPoolBytes = half)
+    if (usual.pythonBytes >= neededBytes)
+      s"the default split serves ${usual.pythonBytes / neededBytes} such at a time"
+    else usual.remedy(neededBytes) +
+      (if (usual.lendingWouldFit(neededBytes)) ", or set spark.gpuArbiter.lending=true" else "")
+  }
+
   /** Whether Python's part would reach `neededBytes` if the pool were to lend. */
   def lendingWouldFit(neededBytes: Long): Boolean = !lends && lending.pythonBytes >= neededBytes
 
   /** What to change so that Python's part reaches `neededBytes`. */
   def remedy(neededBytes: Long): String = {
-    val poolMiB = mib(divisibleBytes - neededBytes)
-    jvm match {
-      case JvmUse.UserSized(keys) if poolMiB > 0 =>
-        s"shrink the RAPIDS pool to $poolMiB MiB with ${keys.mkString(" or ")}"
-      case _ if poolMiB > 0 && jvmPoolBytes > 0 => s"set spark.gpuArbiter.jvmPool=${poolMiB}m"
-      case _ =>
-        s"find ${mib(neededBytes + jvmFloorBytes - divisibleBytes)} MiB more: a larger GPU or " +
-          "spark.gpuArbiter.budget, or a smaller " +
-          (if (jvmPoolBytes > 0) "spark.gpuArbiter.jvmPool, " else "") +
-          "spark.gpuArbiter.headroom or spark.gpuArbiter.contextSize"
+    val poolBytes = Sizes.wholeMiB(divisibleBytes - neededBytes)
+    val leastBytes = if (pooled) Split.LeastPoolBytes else 0
+    if (poolBytes >= leastBytes && jvmFloorBytes > poolBytes) poolOf(poolBytes)
+    else {
+      val smaller = Seq(
+        "the RAPIDS pool" -> (pooled && jvmFloorBytes > leastBytes),
+        "spark.gpuArbiter.jvmPool" -> (!pooled && jvmFloorBytes > 0),
+        "spark.gpuArbiter.headroom" -> (headroomBytes > 0),
+        "spark.gpuArbiter.contextSize" -> (contextBytes > 0)
+      ).collect { case (what, true) => what }
+      s"find ${mib(neededBytes + jvmFloorBytes - divisibleBytes)} MiB more: a larger GPU or " +
+        s"spark.gpuArbiter.budget${smaller.headOption.fold("")(_ => ", or less for ")}" +
+        smaller.mkString(" or ")
     }
   }
+
+  /** The settings that give the JVM that much. RAPIDS's own keys would refuse a small pool. */
+  def poolOf(bytes: Long): String = {
+    val sizing = Some(jvm).collect { case JvmUse.UserSized(keys) => keys }.getOrElse(Nil)
+    val keys = sizing ++ leastPool.filter(pooled && !lends && _._2 > bytes).map(_._1)
+    (if (keys.isEmpty) "" else s"remove ${keys.mkString(" and ")} and ") +
+      s"set spark.gpuArbiter.jvmPool=${mib(bytes)}m"
+  }
+}
+
+object Split {
+
+  /** RAPIDS holds 128 MiB that it can never spill. */
+  val LeastPoolBytes: Long = 256 * Sizes.MiB
 }

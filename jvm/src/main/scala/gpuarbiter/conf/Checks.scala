@@ -21,10 +21,13 @@ final class Checks(conf: Map[String, String]) {
   import slots.{configuredCores, executorGpusKey, taskGpusKey}
 
   def ofSettings: Seq[String] = missingPlugin.toList ++ laterClashes ++ pileUp ++ addressSpace ++
-    Try(settings.lendingObstacle).getOrElse(None).map(noLending("", _))
+    settings.droppedKey ++ severalGpus ++ settings.lendingObstacle.map { why =>
+      s"${noLending("", why)} Change that, or remove ${Setting.Lending.key}."
+    }
 
   def noLeaseFits(split: Split, place: String): Option[String] =
-    if (!enforcing || split.largestLeaseBytes >= MiB) None
+    if (split.largestLeaseBytes >= MiB) None
+    else if (!enforcing) split.whyNothingIsMeasured.map(why => s"On $place, $why")
     else {
       Some(
         s"No lease fits on $place: ${split.describe}. For leases of 128 MiB, " +
@@ -35,7 +38,7 @@ final class Checks(conf: Map[String, String]) {
   def contexts(split: Split, place: String): Option[String] = {
     val gpus = slots.executorGpus.fold(1)(_.toInt.max(1))
     val fitting = (split.pythonBytes / 2 / split.contextBytes.max(1)).max(1)
-    slots.cores.map(slots.count(_) / gpus).collect {
+    slots.known.map(_ / gpus).collect {
       case workers if enforcing && split.largestLeaseBytes >= MiB && workers > fitting =>
         val contextMb = mib(split.contextBytes)
         val neededBytes = 2 * workers * split.contextBytes
@@ -63,15 +66,23 @@ final class Checks(conf: Map[String, String]) {
     val cause = "Spark assigns no GPUs and may start several executors on a host"
     val several = slots.oneCoreByDefault || configuredCores.isDefined
     val assign = s"Set $executorGpusKey=1"
-    if (slots.local || slots.executorGpus.isDefined || !several) None
+    // A platform or a resource profile can assign them where these settings do not.
+    val assigned = settings.sparkAssignsGpus || conf.contains(taskGpusKey)
+    if (slots.local || assigned || !several) None
     else if (enforcing && settings.budgetGrows) {
       Some(
         s"$cause. Each takes all that is free on one GPU, so those beyond the host's GPUs find " +
-          s"no room and wait. $assign, or share each GPU: ${Setting.Budget.key}=50% fits two.")
+          s"no room and wait. $assign, or set ${Setting.Budget.key}=50% to fit two on each.")
     } else if (!enforcing && settings.plugins.contains(Rapids.Plugin)) {
       Some(s"$cause. RAPIDS puts them all on GPU 0. $assign, or use mode=enforce to spread them.")
     } else None
   }
+
+  private def severalGpus: Option[String] =
+    slots.executorGpus.filter(_ > 1 && settings.jvmUsesGpu && !slots.local).map { gpus =>
+      s"RAPIDS would refuse to start with ${gpus.toInt} GPUs on an executor. Set " +
+        s"$executorGpusKey=1, and run more executors."
+    }
 
   private def addressSpace: Option[String] = for {
     text <- conf.get(PysparkMemory)
@@ -84,7 +95,7 @@ final class Checks(conf: Map[String, String]) {
     s"$PysparkMemory=$text limits the address space of each Python worker to " +
       s"${totalMb / parts.max(1)} MiB$division. CUDA reserves far more address space than it " +
       "uses, so it can fail with cudaErrorMemoryAllocation on an empty GPU, which no lease " +
-      s"cures. Remove the setting and add its size to spark.executor.memoryOverhead. If CUDA " +
+      s"cures. Remove $PysparkMemory and add its size to spark.executor.memoryOverhead. If CUDA " +
       "still fails, the GPU hosts' driver may be older than their CUDA libraries: " +
       "`gpu-arbiter doctor` checks that there."
   }

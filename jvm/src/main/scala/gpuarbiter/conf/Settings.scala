@@ -10,7 +10,7 @@ import org.apache.commons.text.similarity.LevenshteinDistance
 import gpuarbiter.budget.{CardMemory, JvmUse, Split}
 import gpuarbiter.budget.Sizes.{MiB, mib}
 import gpuarbiter.conf.Setting._
-import gpuarbiter.rapids.Rapids
+import gpuarbiter.rapids.{PoolSizing, Rapids}
 
 /** An application's settings, their checks, and the split that they give on a card. */
 final class Settings(conf: Map[String, String]) {
@@ -77,13 +77,14 @@ final class Settings(conf: Map[String, String]) {
     val bare = Split(budgetBytes, headroomBytes, ContextSize.getOrDefault(conf), jvmUse, 0)
     val poolBytes = jvmUse match {
       case JvmUse.Pooled => JvmPool.getOrDefault(conf).of(bare.divisibleBytes.max(0))
-      case _: JvmUse.UserSized => rapids.get.ownPoolBytes(card, bare.contextBytes)
+      case _: JvmUse.UserSized => rapids.get.sizing.poolBytes(card, bare.contextBytes)
       case _ => keptBytes(bare)
     }
     val floors = rapids.filter(_ => obstacle.isEmpty).map {
       _.floors(bare.divisibleBytes, JvmPool.get(conf).map(_ => poolBytes))
     }
-    val split = bare.copy(jvmPoolBytes = poolBytes, floors = floors)
+    val leastPool = rapids.filter(_ => bare.pooled).flatMap(_.leastPool(card))
+    val split = bare.copy(jvmPoolBytes = poolBytes, floors = floors, leastPool = leastPool)
     def refuse(message: String) = throw new IllegalArgumentException(message)
     def overdrawn(fix: String) =
       refuse(
@@ -92,14 +93,14 @@ final class Settings(conf: Map[String, String]) {
       case _ if budgetBytes > roomBytes =>
         refuse(
           s"${Budget.key} is ${mib(budgetBytes)} MiB, but only ${mib(roomBytes)} of " +
-            s"${mib(card.usableBytes)} MiB are free. Lower it, or stop what else uses the GPU.")
+            s"${mib(card.usableBytes)} MiB are free. Remove ${Budget.key}, or stop what else uses the GPU.")
       // A pool that the user sized is allowed to take the headroom too.
       case JvmUse.UserSized(keys) =>
         if (split.jvmBytes > budgetBytes)
-          overdrawn(s"Raise ${Budget.key}, or change ${keys.mkString(" or ")}")
+          overdrawn(s"Remove ${keys.mkString(" and ")}, or raise ${Budget.key}")
       case JvmUse.Pooled if split.divisibleBytes < MiB || poolBytes < MiB =>
         overdrawn(s"Free some of the GPU, or raise ${Budget.key}")
-      case _ => if (poolBytes > split.divisibleBytes.max(0)) overdrawn(s"Lower ${JvmPool.key}")
+      case _ => if (poolBytes > split.divisibleBytes.max(0)) overdrawn(s"Lower ${JvmPool.key}, or remove ${JvmPool.key}")
     }
     split
   }
@@ -108,12 +109,58 @@ final class Settings(conf: Map[String, String]) {
   def observedSplit(card: CardMemory): Split = {
     val contextBytes = ContextSize.getOrDefault(conf)
     val bare = Split(card.freeBytes, headroomBytes, contextBytes, jvmUse, 0)
-    if (bare.pooled) bare.copy(jvmPoolBytes = rapids.get.ownPoolBytes(card, contextBytes)) else bare
+    val poolBytes = if (bare.pooled) rapids.get.sizing.poolBytes(card, contextBytes) else 0
+    // With the floors, the report can say whether lending would serve what was observed.
+    val floors = rapids.filter(_ => jvmUsesGpu).map(_.floors(bare.divisibleBytes, None))
+    bare.copy(jvmPoolBytes = poolBytes, floors = floors)
   }
 
   /** The split once RAPIDS turns out to have taken no pool. */
   def withoutPool(split: Split): Split =
     split.copy(jvm = JvmUse.Uncapped, jvmPoolBytes = keptBytes(split), floors = None, lends = false)
+
+  /** Why RAPIDS would refuse to start on the card, with the fix. A pool that we size is exempt. */
+  def rapidsRefusal(card: CardMemory): Option[String] = {
+    val enforcing = mode == Mode.Enforce
+    val contextBytes = ContextSize.getOrDefault(conf)
+    for {
+      theirs <- rapids if jvmUsesGpu && !(enforcing && jvmUse == JvmUse.Pooled)
+      why <- theirs.sizing.refusal(card, contextBytes)
+    } yield {
+      val (sizing, least) = theirs.sizingKeys.partition(_ != Rapids.MinAllocFraction)
+      val fix =
+        if (enforcing && jvmUse != JvmUse.Uncapped)
+          s"Remove ${(sizing ++ least).mkString(" and ")}, and size the pool with ${JvmPool.key}"
+        else if (card.freeBytes - contextBytes < Rapids.DefaultReserveBytes) "Free some of the GPU"
+        else {
+          val remove = if (sizing.isEmpty) "" else s"remove ${sizing.mkString(" and ")} and "
+          s"${remove}set ${Rapids.MinAllocFraction}=0".capitalize
+        }
+      val even = if (jvmUse == JvmUse.Uncapped) ", even with no pool" else ""
+      s"RAPIDS would refuse to start$even: $why. $fix."
+    }
+  }
+
+  /**
+   * A pool keeps its size for life, so one that nobody has sized waits for strangers to leave
+   * wherever RAPIDS alone would refuse to start beside them.
+   */
+  def tooFull(card: CardMemory, strangerBytes: Long): Option[String] = {
+    val unsized = mode == Mode.Enforce && jvmUse == JvmUse.Pooled && budgetGrows &&
+      JvmPool.get(conf).isEmpty
+    def refused(freeBytes: Long) = new PoolSizing(Map.empty)
+      .refusal(card.copy(freeBytes = freeBytes), ContextSize.getOrDefault(conf))
+      .isDefined
+    val freeBytes = card.usableBytes - strangerBytes
+    if (!unsized || !refused(freeBytes) || refused(card.usableBytes)) None
+    else {
+      Some(
+        s"Other processes leave only ${mib(freeBytes)} of ${mib(card.usableBytes)} MiB, and the " +
+          s"RAPIDS pool would stay that small. Stop them, or set ${JvmPool.key}=50% to start anyway.")
+    }
+  }
+
+  def droppedKey: Option[String] = rapids.filter(_.jvmUse != JvmUse.Absent).flatMap(_.droppedKey)
 
   private def keptBytes(split: Split) =
     JvmPool.get(conf).fold(0L)(_.of(split.divisibleBytes.max(0)))
@@ -148,7 +195,8 @@ final class Settings(conf: Map[String, String]) {
   private def poolClash: Option[String] = (jvmUse, JvmPool.get(conf)) match {
     case (JvmUse.UserSized(keys), Some(_)) =>
       Some(
-        s"${JvmPool.key} and ${keys.mkString(" and ")} both size the RAPIDS pool. Keep only one.")
+        s"${JvmPool.key} and ${keys.mkString(" and ")} both size the RAPIDS pool. " +
+          s"Remove ${keys.mkString(" and ")}, or remove ${JvmPool.key}.")
     case (JvmUse.Pooled, Some(pool)) if pool.of(1L << 40) < MiB =>
       Some(s"${JvmPool.key} leaves RAPIDS an empty pool. For no pool, set ${Rapids.Pool}=NONE.")
     case _ => None

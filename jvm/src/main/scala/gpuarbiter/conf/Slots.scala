@@ -30,6 +30,9 @@ final class Slots(conf: Map[String, String], resourceName: String) {
     case _ => configuredCores.orElse(if (oneCoreByDefault) Some(1) else None)
   }
 
+  /** An executor's task slots. Where its cores are not known, a task's part of a GPU still bounds them. */
+  def known: Option[Int] = cores.orElse(number(taskGpusKey).map(_ => Int.MaxValue)).map(count(_))
+
   /** The tasks that fit so many cores and GPUs. A resource profile can change `taskCpus`. */
   def count(
       cores: Int,

@@ -60,11 +60,18 @@ object Gpu {
     if (allowed.size < 2) Nil else allowed.flatMap(read(_, declaredBytes).toOption)
   }
 
+  /** All of this host's, or why each has no size; or why NVML lists none. */
+  def all(declaredBytes: Option[Long]): Either[String, Seq[Either[String, Gpu]]] =
+    attempt(Nvml.devices()).map(_.map(read(_, declaredBytes))).left.map { why =>
+      s"NVML cannot size a GPU here ($why)"
+    }
+
   private def read(device: NvmlDevice, declaredBytes: Option[Long]): Either[String, Gpu] =
     attempt(Gpu(device.name, Some(device.uuid), None, device.memory(), Some(device))).left
       .flatMap { why =>
         declared(Some(device.uuid), declaredBytes)
-          .toRight(s"NVML cannot tell the size of ${device.uuid}, as with unified memory ($why)")
+          .toRight(s"NVML cannot tell the size of ${device.uuid}, as with unified memory ($why). " +
+              "Give the GPU's part of that memory as spark.gpuArbiter.deviceMemory")
       }
       .map(_.copy(exclusive = device.exclusive && !mpsIsRunning))
 

@@ -9,7 +9,10 @@ final class DeviceException(message: String) extends Exception(message)
 private[device] final class NativeCalls(libraryName: String) {
   private val library =
     try NativeLibrary.getInstance(libraryName)
-    catch { case _: LinkageError => throw new DeviceException(s"$libraryName cannot be loaded") }
+    catch {
+      case _: LinkageError =>
+        throw new DeviceException(NativeCalls.jnaFault.getOrElse(s"$libraryName cannot be loaded"))
+    }
 
   /** The function's status, or `None` if the driver is too old to have it. */
   def status(function: String, arguments: Any*): Option[Int] =
@@ -24,4 +27,20 @@ private[device] final class NativeCalls(libraryName: String) {
     case Some(code) => throw new DeviceException(s"$function failed with error $code")
     case None => throw new DeviceException(s"$libraryName has no $function")
   }
+}
+
+private object NativeCalls {
+
+  /** JNA first unpacks a library of its own, and with that no other can be loaded either. */
+  private def jnaFault: Option[String] =
+    try {
+      NativeLibrary.getProcess
+      None
+    } catch {
+      case _: LinkageError =>
+        Some(
+          "JNA cannot load its own library. It unpacks that under XDG_CACHE_HOME or ~/.cache, " +
+            "which may be mounted noexec. Add -Djna.tmpdir=<a folder that allows programs> to " +
+            "spark.executor.extraJavaOptions, or in local mode to the driver's")
+    }
 }

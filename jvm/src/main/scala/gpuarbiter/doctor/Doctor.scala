@@ -10,7 +10,7 @@ import com.fasterxml.jackson.databind.ObjectMapper
 import gpuarbiter.budget.CardMemory
 import gpuarbiter.budget.Sizes.mib
 import gpuarbiter.conf.{Checks, Mode, Setting, Settings}
-import gpuarbiter.device.{DeviceException, ExclusiveMode, Nvml}
+import gpuarbiter.device.{ExclusiveMode, Gpu}
 
 /** What a set-up would give: a line for each kind of card, and what is wrong or worth knowing. */
 final case class Findings(
@@ -31,18 +31,23 @@ object Doctor {
     val request = mapper.readTree(System.in)
     val answer = mapper.createObjectNode()
     val planned = Option(request.get("device_memory").textValue).map(Setting.DeviceMemory.key -> _)
-    Setting.DeviceMemory.read(planned.toMap) match {
-      case Left(why) =>
-        answer.put("wrong_call", why.replace(Setting.DeviceMemory.key, "--device-memory"))
-      case Right(plannedBytes) =>
-        val file = ConfFile.parse(Base64.getDecoder.decode(request.get("file").asText))
+    val inputs = for {
+      plannedBytes <- Setting.DeviceMemory.read(planned.toMap).left.map {
+        _.replace(Setting.DeviceMemory.key, "--device-memory")
+      }
+      file <- SettingsFile.parse(Base64.getDecoder.decode(request.get("file").asText))
+    } yield (plannedBytes, file)
+    inputs match {
+      case Left(why) => answer.put("wrong_call", why)
+      case Right((plannedBytes, file)) =>
         val pairs = request.get("conf").asScala.map(p => p.get(0).asText -> p.get(1).asText).toList
         val conf = file.settings ++ pairs
         val ignored = pairs.map(_._1).filterNot(_.startsWith("spark.")).map { key =>
           s"--conf $key is ignored by Spark, since it does not start with 'spark.'."
         }
-        val cards = plannedBytes.fold(cardsHere(conf))(bytes => Right(Seq(declared(bytes))))
-        val findings = Findings(Nil, file.problems ++ ignored, file.notes) ++ examine(conf, cards)
+        val examined = plannedBytes.fold(examineHere(conf))(n => examine(conf, Right(Seq(declared(n)))))
+        val findings = Findings(Nil, file.problems ++ ignored, file.notes) ++ examined
+        answer.put("form", file.form.orNull)
         findings.splits.foldLeft(answer.putArray("splits"))(_.add(_))
         findings.problems.foldLeft(answer.putArray("problems"))(_.add(_))
         findings.notes.foldLeft(answer.putArray("notes"))(_.add(_))
@@ -55,10 +60,8 @@ object Doctor {
   def examine(conf: Map[String, String], cards: Either[String, Seq[Card]]): Findings = {
     val settings = new Settings(conf)
     val checks = new Checks(conf)
-    def noSplit(why: String) = Findings(notes = Seq(s"No split is shown: $why."))
     val plans = cards match {
       case _ if settings.problems.nonEmpty => noSplit("the driver would not start")
-      case _ if settings.mode == Mode.Off => noSplit("under mode=off the plugin does nothing")
       case Left(why) => noSplit(s"$why. Pass --device-memory to plan for a card that is elsewhere")
       case Right(all) => all.distinct.map(plan(_, settings, checks)).foldLeft(Findings())(_ ++ _)
     }
@@ -70,14 +73,17 @@ object Doctor {
     val exclusive =
       if (card.exclusive) Seq(s"${ExclusiveMode.problem(name, settings.jvmUsesGpu)}.") else Nil
     Findings(problems = exclusive) ++ (Try {
-      if (settings.mode == Mode.Observe) settings.observedSplit(memory)
+      val refusal = settings.rapidsRefusal(memory).orElse(settings.tooFull(memory, memory.usedBytes))
+      refusal.foreach(why => throw new IllegalArgumentException(why))
+      if (settings.mode != Mode.Enforce) settings.observedSplit(memory)
       else {
         val fixed = settings.split(memory)
         val split = if (settings.lends) fixed.lending else fixed
-        settings.rapidsSettings(split, memory) // It throws if RAPIDS would refuse the pool.
+        settings.rapidsSettings(split, memory) // It throws if the user's minimum rules the pool out.
         split
       }
     } match {
+      case Success(_) if settings.mode == Mode.Off => noSplit("under mode=off the plugin does nothing")
       case Success(split) =>
         val free = s"${mib(memory.freeBytes)} of ${mib(memory.totalBytes)} MiB free"
         val problems = checks.noLeaseFits(split, name).toList ++ checks.contexts(split, name)
@@ -93,12 +99,17 @@ object Doctor {
 
   private def declared(bytes: Long) = Card("the declared GPU", CardMemory(bytes, 0, bytes))
 
-  private def cardsHere(conf: Map[String, String]): Either[String, Seq[Card]] = {
-    val found =
-      try Right(Nvml.devices().map(device => Card(device.name, device.memory(), device.exclusive)))
-      catch { case e: DeviceException => Left(s"NVML cannot size a GPU here (${e.getMessage})") }
-    found.filterOrElse(_.nonEmpty, "this host has no GPU").left.flatMap { why =>
-      Setting.DeviceMemory.get(conf).map(bytes => Seq(declared(bytes))).toRight(why)
-    }
+  private def noSplit(why: String) = Findings(notes = Seq(s"No split is shown: $why."))
+
+  /** As an executor would find them. A declared size stands in where NVML cannot tell. */
+  private def examineHere(conf: Map[String, String]): Findings = {
+    val declaredBytes = Setting.DeviceMemory.get(conf)
+    val found = Gpu.all(declaredBytes).filterOrElse(_.nonEmpty, "this host has no GPU")
+    val (unsized, sized) = found.getOrElse(Nil).partition(_.isLeft)
+    val cards = sized.flatMap(_.toOption).map(gpu => Card(gpu.name, gpu.atStart, gpu.exclusive))
+    val elsewhere = declaredBytes.map(bytes => Seq(declared(bytes)))
+    Findings(problems = unsized.flatMap(_.left.toOption).map(_ + ".")) ++ examine(
+      conf,
+      found.map(_ => cards).left.flatMap(elsewhere.toRight(_)))
   }
 }

@@ -54,6 +54,9 @@ final class DriverSide extends DriverPlugin {
       checking(checkSplit(state))
       encode(Received)
     case waiting: BarrierWaiting => encode(deadlocks.update(waiting, System.nanoTime() / 1000000))
+    case waiting: AwaitsRoom =>
+      monitor.foreach(_.record(waiting))
+      null
     case Notice(text, warning) =>
       if (warning) log.warn(text) else log.info(text)
       null

@@ -11,7 +11,7 @@ import org.slf4j.LoggerFactory
 
 import gpuarbiter.faults.OptionalPart
 import gpuarbiter.report.{Metrics, Summary}
-import gpuarbiter.rpc.Messages.State
+import gpuarbiter.rpc.Messages.{AwaitsRoom, State}
 import gpuarbiter.ui.TabGuard
 
 /** The driver's reporting: tab, metrics, event log and closing summary. Each can fail alone. */
@@ -41,6 +41,8 @@ private[driver] final class Monitor(sc: SparkContext, observing: Boolean) {
   }
 
   def record(state: State): Unit = following(history.record(state, currentTimeMillis))
+
+  def record(waiting: AwaitsRoom): Unit = following(history.record(waiting, currentTimeMillis))
 
   def executorEnded(executorId: String): Unit =
     following(history.end(executorId, currentTimeMillis))

@@ -3,10 +3,10 @@ package gpuarbiter.driver
 import scala.collection.mutable
 
 import gpuarbiter.budget.JvmUse
-import gpuarbiter.budget.Sizes.{MiB, mib}
-import gpuarbiter.ledger.{Counters, LeaseStats, Snapshot, Tally}
+import gpuarbiter.budget.Sizes.mib
+import gpuarbiter.ledger.{Counters, Snapshot, Tally}
 import gpuarbiter.report.{Report, Timeline, Use}
-import gpuarbiter.rpc.Messages.State
+import gpuarbiter.rpc.Messages.{AwaitsRoom, State}
 
 /**
  * What executors have reported: the last state and a timeline of each live GPU and of the last 100
@@ -17,6 +17,7 @@ private[driver] final class UsageHistory(observing: Boolean) {
   import UsageHistory._
 
   private val entries = mutable.LinkedHashMap.empty[(String, Option[String]), Entry]
+  private val waiting = mutable.LinkedHashMap.empty[String, Waiting]
   private val tally = new Tally(MaxNames)
   private var forgotten = Counters()
   private var forgottenGpus = 0
@@ -27,19 +28,33 @@ private[driver] final class UsageHistory(observing: Boolean) {
 
   def record(state: State, nowMs: Long): Unit = synchronized {
     val key = (state.executorId, state.gpuUuid)
-    val use = Use.of(state.snapshot)
+    import state.snapshot
+    val now = Timeline.Moment(Use.of(snapshot), snapshot.waiters.size, snapshot.counters.preemptions)
+    waiting -= state.executorId
     val kept = state.copy(newLeaseStats = Map.empty)
     entries(key) = entries.get(key) match {
-      case None => Entry(kept, use, Timeline.starting(nowMs, use), endedMs = None)
+      case None => Entry(kept, now, Timeline.starting(nowMs, now), endedMs = None)
       // An executor's last report may arrive after Spark has said that it is gone.
       case Some(old) if old.endedMs.isDefined => old.copy(state = kept)
-      case Some(old) => Entry(kept, use, old.timeline.add(nowMs, old.use, use), endedMs = None)
+      case Some(old) => Entry(kept, now, old.timeline.add(nowMs, old.now, now), endedMs = None)
     }
     state.newLeaseStats.foreach { case (name, stats) => tally.add(name, stats) }
     changes += 1
   }
 
+  def record(message: AwaitsRoom, nowMs: Long): Unit = synchronized {
+    val known = waiting.getOrElse(message.executorId, Waiting(message, nowMs, None))
+    if (!entries.keys.exists(_._1 == message.executorId))
+      waiting(message.executorId) = known.copy(message = message)
+    waiting --= waiting.keys.toList.dropRight(MaxWaiting)
+    changes += 1
+  }
+
   def end(executorId: String, nowMs: Long): Unit = synchronized {
+    waiting.get(executorId).foreach { w =>
+      waiting(executorId) = w.copy(endedMs = Some(nowMs))
+      changes += 1
+    }
     for ((key, entry) <- entries.toList if key._1 == executorId) {
       entries(key) = entry.copy(timeline = entry.timelineUntil(nowMs), endedMs = Some(nowMs))
       changes += 1
@@ -62,7 +77,7 @@ private[driver] final class UsageHistory(observing: Boolean) {
   /** For `status(spark)`: every live GPU, holder and waiter, without timelines. */
   def status(nowMs: Long): Report = {
     val live = synchronized(entries.values.toList).filter(_.endedMs.isEmpty)
-    report(nowMs, live.map(describe(_, None, Int.MaxValue)), omittedGpus = 0)
+    report(nowMs, live.map(describe(_, None, Int.MaxValue)), omittedGpus = 0, withEnded = false)
   }
 
   /** For the tab and the event log: live GPUs before ended ones, and those with waiters first. */
@@ -71,11 +86,18 @@ private[driver] final class UsageHistory(observing: Boolean) {
     val (shown, rest) =
       all.sortBy(e => (e.endedMs.isDefined, e.state.snapshot.waiters.isEmpty)).splitAt(maxGpus)
     val gpus = shown.map(entry => describe(entry, Some(entry.timelineUntil(nowMs)), MaxRows))
-    report(nowMs, gpus, omitted + rest.size)
+    report(nowMs, gpus, omitted + rest.size, withEnded = true)
   }
 
-  private def report(nowMs: Long, gpus: Seq[Report.Gpu], omittedGpus: Int): Report = {
-    val leases = synchronized(tally.toMap).toList.map { case (name, stats) => lease(name, stats) }
+  private def report(nowMs: Long, gpus: Seq[Report.Gpu], omittedGpus: Int, withEnded: Boolean): Report = {
+    val (stats, splits, awaiting) = synchronized {
+      (tally.toMap, entries.values.toList.map(_.state.snapshot.split), waiting.values.toList)
+    }
+    val leases = new LeaseRows(stats, splits.sortBy(-_.budgetBytes).headOption, observing)
+    val executors = awaiting.filter(_.endedMs.isEmpty || withEnded).map { w =>
+      val waitS = (w.endedMs.getOrElse(nowMs) - w.sinceMs) / 1e3
+      Report.WaitingExecutor(w.message.executorId, w.message.host, w.message.why, waitS, w.endedMs.isDefined)
+    }
     val c = counters
     val totals =
       Report.Totals(
@@ -88,7 +110,7 @@ private[driver] final class UsageHistory(observing: Boolean) {
         c.loans,
         mib(c.spilledBytes),
         c.rapidsWaitMs / 1e3)
-    Report(nowMs, observing, totals, leases.sortBy(l => (-l.peakMb, l.name)), gpus, omittedGpus)
+    Report(nowMs, observing, totals, leases.rows, gpus, omittedGpus, executors, leases.advice)
   }
 }
 
@@ -96,22 +118,17 @@ private object UsageHistory {
   private val MaxNames = 500
   private val MaxEndedGpus = 100
   private val MaxRows = 16
+  private val MaxWaiting = 100
+
+  private final case class Waiting(message: AwaitsRoom, sinceMs: Long, endedMs: Option[Long])
 
   private final case class Entry(
       state: State,
-      use: Use,
+      now: Timeline.Moment,
       timeline: Timeline,
       endedMs: Option[Long]) {
     def timelineUntil(nowMs: Long): Timeline =
-      if (endedMs.isDefined) timeline else timeline.add(nowMs, use, use)
-  }
-
-  /** The suggestion is a tenth over the peak, rounded up to 64 MiB. */
-  private def lease(name: String, stats: LeaseStats): Report.Lease = {
-    val peakMb = mib(stats.peakBytes + MiB - 1)
-    val measured = peakMb > 0 && name != Tally.OtherNames
-    val suggestedMb = if (measured) Some((peakMb * 11 + 639) / 640 * 64) else None
-    Report.Lease(name, stats.blocks, mib(stats.askedBytes), peakMb, stats.waitMs / 1e3, suggestedMb)
+      if (endedMs.isDefined) timeline else timeline.add(nowMs, now, now)
   }
 
   private def describe(entry: Entry, timeline: Option[Timeline], maxRows: Int): Report.Gpu = {
@@ -135,7 +152,7 @@ private object UsageHistory {
       mib(split.pythonBytes),
       mib(split.largestLeaseBytes),
       mib(snapshot.strangerBytes),
-      entry.use,
+      entry.now.use,
       timeline,
       holders.sortBy(-_.chargeBytes).take(maxRows).map(holder),
       waiters.take(maxRows).map(waiter),

@@ -56,6 +56,7 @@ private object ExecutorSide {
   private final class Executor(context: PluginContext, driver: DriverLink) {
     private val conf = context.conf()
     private val settings = new Settings(conf.getAll.toMap)
+    private val checks = new Checks(conf.getAll.toMap)
     private val enforcing = settings.mode == Mode.Enforce
     private val addresses =
       Option(context.resources().get(settings.resourceName)).toList.flatMap(_.addresses).distinct
@@ -111,7 +112,9 @@ private object ExecutorSide {
       plan =
         new Placement(settings, addresses, reservations, name, driver).budgets().left.map { why =>
           val text = s"$name on host ${driver.host} has no usable GPU: $why"
-          driver.info(text.capitalize)
+          // Elsewhere a host with no GPU is nothing unusual.
+          val expected = settings.jvmUsesGpu || addresses.nonEmpty
+          if (expected) driver.warn(text.capitalize) else driver.info(text.capitalize)
           text
         }
       if (settings.lends) plan = plan.map(_.map(budget => lending.rehearse(budget, place(budget))))
@@ -125,6 +128,9 @@ private object ExecutorSide {
 
     private def adopt(budget: GpuBudget): Unit = {
       import budget.{gpu, split}
+      settings.rapidsRefusal(gpu.atStart).foreach { why =>
+        driver.warn(s"${place(budget).capitalize} is likely to exit. $why")
+      }
       if (enforcing) conf.setAll(settings.rapidsSettings(split, gpu.atStart))
       if (gpu.nvml.isDefined && settings.deviceMemoryBytes.isDefined) {
         driver.warn(
@@ -137,7 +143,7 @@ private object ExecutorSide {
     private def announce(budget: GpuBudget): Unit = {
       import budget.split
       driver.info(s"GPU memory on ${place(budget)}: ${split.describe}")
-      new Checks(conf.getAll.toMap).noLeaseFits(split, place(budget)).foreach(driver.warn)
+      checks.noLeaseFits(split, place(budget)).foreach(driver.warn)
     }
 
     /** Starts at the first task, when RAPIDS has started too and its pool can be read back. */

@@ -67,6 +67,7 @@ private[executor] final class GpuService(
   private val reports = new OptionalPart(s"The driver will hear no more of $place", driver.warn)
   private var reported = Option.empty[Messages.State]
   @volatile private var blockedByVerdict = Set.empty[Long]
+  private var strangers = List(0L)
   private var barrierWaitSent = false
   private var longWaitLoggedMs = 0L
 
@@ -102,7 +103,7 @@ private[executor] final class GpuService(
     def when = if (arbiter.read(_.leasesAtStart(info.stage))) "atStart" else "onUse"
     val auto = if (automatic) Some(when) else None
     val visible = sys.env.get(Cuda.Visible)
-    Protocol.ticket(server.port, token, gpu.uuid, gpu.ordinal, visible, observing, auto)
+    Protocol.ticket(server.port, token, gpu.uuid, gpu.ordinal, visible, observing, auto, info.barrierTasks)
   }
 
   def waitingTasks: Seq[Long] =
@@ -152,9 +153,15 @@ private[executor] final class GpuService(
     }
   }
 
+  /** A reading that meets memory on its way in or out can show a stranger for a moment. */
+  private def steady(snapshot: Snapshot): Snapshot = {
+    strangers = (snapshot.strangerBytes :: strangers).take(SteadyReports)
+    snapshot.copy(strangerBytes = strangers.min)
+  }
+
   private def report(): Unit = {
     val state = arbiter.read { ledger =>
-      driver.state(gpu, ledger.snapshot).copy(newLeaseStats = ledger.takeLeaseStats())
+      driver.state(gpu, steady(ledger.snapshot)).copy(newLeaseStats = ledger.takeLeaseStats())
     }
     if (!reported.contains(state) || state.newLeaseStats.nonEmpty)
       reported = driver.ask(state).map(_ => state)
@@ -170,6 +177,7 @@ private[executor] final class GpuService(
 private[executor] object GpuService {
 
   private val ReportMs = 500L
+  private val SteadyReports = 3
   private val LongWaitMs = 60000L
 
   private def background(name: String): ScheduledExecutorService =

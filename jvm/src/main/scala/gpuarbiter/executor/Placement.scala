@@ -4,6 +4,7 @@ import java.util.concurrent.TimeUnit
 
 import gpuarbiter.conf.{Mode, Setting, Settings}
 import gpuarbiter.device.{ExclusiveMode, Gpu, Steering}
+import gpuarbiter.rpc.Messages
 
 /**
  * Finds an executor's GPUs, and its budget on each.
@@ -66,9 +67,7 @@ private[executor] final class Placement(
 
   private def take(gpus: Seq[Gpu], justOne: Boolean): Either[String, Seq[GpuBudget]] =
     if (settings.jvmUsesGpu && gpus.forall(_.exclusive)) {
-      val why = ExclusiveMode.problem("its GPU", jvmUsesGpu = true)
-      driver.warn(s"No lease can be had on $name on host ${driver.host}: $why.")
-      Left(why)
+      Left(ExclusiveMode.problem("its GPU", jvmUsesGpu = true))
     } else {
       val budgets = await(() => reservations.reserve(gpus, justOne))
       if (budgets.exists(_.gpu.exclusive)) {
@@ -83,19 +82,24 @@ private[executor] final class Placement(
       s"There is no room for $name on host ${driver.host}:\n  $why\n  To share a GPU, set " +
         s"${Setting.Budget.key} (such as 50%) in every application on it; or run fewer executors."
 
+    def report(why: String) = driver.send(Messages.AwaitsRoom(driver.executorId, driver.host, why))
+
     var outcome = reserve()
     if (!driver.local) outcome.left.foreach { why =>
       val timeoutMs = settings.stallTimeoutMs
       val deadline = System.nanoTime() + TimeUnit.MILLISECONDS.toNanos(timeoutMs)
       driver.warn(
         s"${noRoom(why)} It waits for up to ${timeoutMs / 1000} s (${Setting.StallTimeout.key}).")
+      report(why)
       var peers = reservations.peers().size
       while (outcome.isLeft && System.nanoTime() - deadline < 0) {
         Thread.sleep(PollMs.min(timeoutMs))
         val peersBefore = peers
         peers = reservations.peers().size
         // Skip a turn after a peer exits: its memory returns a moment later, and would pass for a stranger's.
+        val before = outcome
         if (peers >= peersBefore) outcome = reserve()
+        if (outcome != before) outcome.left.foreach(report)
       }
     }
     outcome.fold(why => throw new IllegalStateException(noRoom(why)), identity)

@@ -148,8 +148,10 @@ private object Reservations {
         // A budget grows when strangers leave, but not when peers do.
         val crumbs = peers.nonEmpty && split.largestLeaseBytes < MiB &&
           (split.budgetBytes < MiB || alone.exists(_.largestLeaseBytes >= MiB))
-        if (crumbs) Left(refusal(s"No lease would fit in the ${mib(roomBytes)} MiB that are left."))
-        else Right(GpuBudget(gpu.copy(atStart = card), split, strangerBytes, peerBytes))
+        val why =
+          if (crumbs) Some(s"No lease would fit in the ${mib(roomBytes)} MiB that are left.")
+          else settings.tooFull(card, strangerBytes)
+        why.map(refusal).toLeft(GpuBudget(gpu.copy(atStart = card), split, strangerBytes, peerBytes))
       } catch { case e: IllegalArgumentException => Left(refusal(e.getMessage)) }
 
     private def refusal(why: String): String = {

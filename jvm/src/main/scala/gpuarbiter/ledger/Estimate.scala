@@ -54,7 +54,8 @@ private[ledger] object Estimate {
   }
 
   /**
-   * A task that passes its stage's claim is taken to be one of the largest. Small allocations get
+   * A task that passes nine in ten of its stage is taken to be like the next larger one, and one
+   * that passes the claim like the largest. Small allocations get
    * a step more, so that not each of them has to ask.
    */
   private def forGrowth(task: Task, restartBytes: Long, liveBytes: Long, moreBytes: Long) = {
@@ -62,7 +63,9 @@ private[ledger] object Estimate {
     val rare = history.claimBytes > 0 && task.peakBytes.max(restartBytes) > history.claimBytes &&
       task.estimatedBytes == 0
     val stepBytes = if (moreBytes < Terms.StepBytes) liveBytes + Terms.StepBytes else 0
-    Wish(0, stepBytes.max(if (rare) history.largestBytes else 0))
+    val (passed, ahead) = history.topSizes.partition(_ < liveBytes + moreBytes)
+    val nextBytes = if (passed.isEmpty) 0 else ahead.headOption.getOrElse(0L)
+    Wish(0, stepBytes.max(if (rare) history.largestBytes else nextBytes))
   }
 
   /** @param elsewhere any earlier attempts ran on other executors, and may have run out there */

@@ -118,10 +118,10 @@ object Event {
       parked: Boolean)
       extends Event
 
-  /** Blocks that have ended. */
-  final case class Surveyed(leases: Map[String, LeaseStats]) extends Event
+  /** A worker's blocks that have ended. */
+  final case class Surveyed(leases: Map[String, LeaseStats], pid: Int = 0) extends Event
 
-  /** The peak of live memory in the worker's latest automatic lease, which could not grow. */
+  /** The peak in the worker's latest automatic lease: of live memory, if it could not grow. */
   final case class Used(pid: Int, bytes: Long) extends Event
 
   final case class WorkerUsedCpu(pid: Int) extends Event

@@ -7,6 +7,7 @@ package gpuarbiter.ledger
  *   room is kept for a rare, large task: the lease counts as at most twice the ninetieth percentile.
  * @param largestBytes the most that one worker has needed for capped libraries
  * @param usualBytes what three in four of the finished tasks have stayed within
+ * @param topSizes what the largest tenth of them have needed, in ascending order
  * @param usualUsedBytes what nine in ten have stayed within, where the library cannot grow
  * @param mostUsedBytes the most that any of those has used
  */
@@ -14,6 +15,7 @@ private[ledger] final case class History(
     claimBytes: Long = 0,
     largestBytes: Long = 0,
     usualBytes: Option[Long] = None,
+    topSizes: Seq[Long] = Nil,
     usualUsedBytes: Long = 0,
     mostUsedBytes: Long = 0)
 
@@ -31,6 +33,7 @@ private[ledger] object History {
       doubled.fold(grownBytes)(grownBytes.min),
       tasks.map(_.cappedBytes).max,
       percentile(75, finished.map(_.needs.largestBytes)),
+      finished.map(_.cappedBytes).sorted.drop(finished.size * 9 / 10),
       percentile(90, used).getOrElse(0),
       used.foldLeft(0L)(_ max _)
     )

@@ -64,7 +64,8 @@ final class Ledger(
   def takeWarnings(): List[String] = outbox.takeWarnings()
 
   /** A line on who holds the memory. */
-  def holders: String = wording().holders
+  def holders: String =
+    state.split.whyNothingIsMeasured.filter(_ => observing).getOrElse(wording().holders)
 
   def barrierWait: Option[BarrierWait] = new Deadlocks(new Capacity(state)).barrierWait
 

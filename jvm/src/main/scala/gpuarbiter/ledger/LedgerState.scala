@@ -38,7 +38,8 @@ private[ledger] final class Task(val info: TaskInfo, val stage: Stage) {
   var killed = false
   var preemptedMs: Long = Never
 
-  /** What its latest request needed, context included. */
+  /** Its latest request's name, and what that needed, context included. */
+  var leaseName: String = Snapshot.NoLease
   var askedBytes = 0L
   var needs: Needs = Needs()
 
@@ -57,6 +58,9 @@ private[ledger] final class Task(val info: TaskInfo, val stage: Stage) {
 
   /** The most that they have needed for capped libraries. */
   var cappedBytes = 0L
+
+  /** It has had more than it asked for, so its requests understate its need. */
+  var wished = false
 
   /** For a library that cannot grow: its largest lease, and the most that it has used. */
   var estimatedBytes = 0L

@@ -25,9 +25,12 @@ private[ledger] final class Outbox {
 
   def countBlocks(name: String, stats: LeaseStats): Unit = tally.add(name, stats)
 
+  def countMishap(name: String, stats: LeaseStats, stage: Option[StageId], text: String): Unit =
+    tally.add(name, stats.copy(latest = Some(Mishap(stage, text))))
+
   def countWait(name: String, waitedMs: Long): Unit = if (waitedMs > 0) {
     counted = counted.copy(waitMs = counted.waitMs + waitedMs)
-    tally.add(name, LeaseStats(0, 0, 0, waitedMs))
+    tally.add(name, LeaseStats(waitMs = waitedMs))
   }
 
   def countRetirement(): Unit = counted = counted.copy(retirements = counted.retirements + 1)

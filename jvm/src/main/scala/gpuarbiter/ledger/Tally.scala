@@ -43,13 +43,46 @@ final case class Counters(
   }
 }
 
-/** The blocks that ran under one lease name: their largest size and peak, and their total wait. */
-final case class LeaseStats(blocks: Long, askedBytes: Long, peakBytes: Long, waitMs: Long) {
-  def +(other: LeaseStats): LeaseStats = LeaseStats(
-    blocks + other.blocks,
-    askedBytes.max(other.askedBytes),
-    peakBytes.max(other.peakBytes),
-    waitMs + other.waitMs)
+/** The latest thing to go wrong under a lease name. */
+final case class Mishap(stage: Option[StageId], text: String)
+
+/**
+ * What has happened under one lease name.
+ *
+ * @param askedBytes the largest size of a block that has ended, and `peakBytes` their highest peak
+ * @param neededBytes the highest peak that says what the work needs: not that of a block that ran
+ *   out, nor of one that had to count what others left
+ * @param ranOutBytes the largest size in which a block has run out
+ */
+final case class LeaseStats(
+    blocks: Long = 0,
+    askedBytes: Long = 0,
+    peakBytes: Long = 0,
+    waitMs: Long = 0,
+    neededBytes: Long = 0,
+    ranOut: Long = 0,
+    ranOutBytes: Long = 0,
+    refusals: Long = 0,
+    overruns: Long = 0,
+    preemptions: Long = 0,
+    reruns: Long = 0,
+    latest: Option[Mishap] = None) {
+
+  /** `later` is the more recent. */
+  def +(later: LeaseStats): LeaseStats = LeaseStats(
+    blocks + later.blocks,
+    askedBytes.max(later.askedBytes),
+    peakBytes.max(later.peakBytes),
+    waitMs + later.waitMs,
+    neededBytes.max(later.neededBytes),
+    ranOut + later.ranOut,
+    ranOutBytes.max(later.ranOutBytes),
+    refusals + later.refusals,
+    overruns + later.overruns,
+    preemptions + later.preemptions,
+    reruns + later.reruns,
+    later.latest.orElse(latest)
+  )
 }
 
 /** [[LeaseStats]] for at most `maxNames` names. Any further names are counted together. */

@@ -53,8 +53,9 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
   private def required(wish: Wish, takenBytes: Long): Long =
     if (wish.leastBytes <= 0) 0
     else {
-      val mostBytes =
-        (allBytes + own.unseenBytes + state.unleasedBytes).min(room(state.ceilingBytes))
+      val siblingBytes = capacity.siblings(request).map(_.contextBytes).sum
+      val mostBytes = (allBytes + own.unseenBytes + state.unleasedBytes)
+        .min(room(state.ceilingBytes) - siblingBytes)
       wholeMiB(wish.leastBytes.min(mostBytes - takenBytes)).max(0)
     }
 
@@ -131,7 +132,7 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
     if (wantedBytes <= 0) 0 else wantedBytes.min(roomBytes - leaseBytes - takenBytes).max(0)
 
   private val othersBesideBytes =
-    if (upTo(0)(others.cappedBytes) == others.cappedBytes) others.cappedBytes else 0
+    if (state.observing || upTo(0)(others.cappedBytes) == others.cappedBytes) others.cappedBytes else 0
 
   /** What the cap allows beyond the leases: others' arrays, and cache that cannot be freed. */
   val besideBytes: Long = othersBesideBytes + upTo(othersBesideBytes)(ask.pinnedBytes)

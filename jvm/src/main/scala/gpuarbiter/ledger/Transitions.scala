@@ -34,7 +34,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         if (!worker.warm) takeOverEarlierUse(worker, taskId, ask, usage)
         if (!worker.lastAskId.contains(ask.id)) enqueue(worker, taskId, ask, usage)
       case report: Reported => state.workers.get(report.pid).foreach(hear(_, report))
-      case Surveyed(leases) => leases.foreach { case (name, stats) => hearPeak(name, stats) }
+      case Surveyed(leases, pid) => leases.foreach { case (name, stats) => hearPeak(pid, name, stats) }
       case Used(pid, bytes) =>
         state.workers.get(pid).flatMap(_.automaticFor).foreach(hearUse(_, bytes))
       case WorkerUsedCpu(pid) =>
@@ -144,6 +144,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         if (!worker.grantedInTask) worker.inheritedBytes = worker.residentBytes
         if (worker.leaseName.isEmpty) worker.leaseName = ask.name
         worker.ancestors = ask.ancestors
+        task.leaseName = ask.name
         val request = requestFor(worker, task, ask)
         worker.request = Some(request)
         state.waiting += request
@@ -238,6 +239,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     worker.grantedMs = state.nowMs
     worker.lease = Some(request.owner)
     worker.leaseName = request.ask.name
+    worker.leaseStage = Some(request.task.info.stage)
+    worker.overranBytes = 0
     worker.leaseBytes = worker.grantBytes
     worker.leasesRead = false
     worker.grantedInTask = true
@@ -269,7 +272,10 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
 
   def refuse(request: Request, refusal: Refusal, message: String): Unit = {
     close(request)
-    request.task.atLimit ||= refusal != Refusal.Cancelled
+    if (refusal != Refusal.Cancelled) {
+      request.task.atLimit = true
+      outbox.countMishap(request.ask.name, LeaseStats(refusals = 1), Some(request.task.info.stage), message)
+    }
     outbox.decide(Refuse(request.worker.pid, request.ask.id, refusal, message))
   }
 
@@ -312,7 +318,12 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
   }
 
   private def hearUse(task: Task, bytes: Long): Unit = if (task.automatic) {
-    task.usedBytes = task.usedBytes.max(bytes)
+    if (task.estimatedBytes > 0) task.usedBytes = task.usedBytes.max(bytes)
+    // Its requests tell the rest, and do not count a cache that it was given room to keep.
+    else if (task.wished && bytes > task.cappedBytes) {
+      task.peakBytes += bytes - task.cappedBytes
+      task.cappedBytes = bytes
+    }
     updateHistory(task.stage)
   }
 
@@ -336,6 +347,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     if (library.contains(Library.CannotAsk)) task.estimatedBytes = worker.grantBytes
     if (request.automatic) {
       task.expectedBytes = terms.expectedBytes
+      task.wished ||= terms.leaseBytes > terms.requiredLeaseBytes + Terms.StepBytes
       val unseenBytes = if (task.estimatedBytes > 0) 0 else terms.expectedBytes
       val bytes = worker.contextBytes + worker.grantBytes + unseenBytes
       task.atLimit = bytes >= state.ceilingBytes - state.noiseBytes
@@ -361,7 +373,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     val littleBytes = if (state.pidsHidden) w.contextBytes else state.noiseBytes
     if (bytes > littleBytes.max(task.stage.unseenBytes)) {
       task.stage.unseenBytes = bytes
-      outbox.countBlocks(lease.name, LeaseStats(0, w.heldBytes + bytes, w.heldBytes + bytes, 0))
+      val peakBytes = w.peakBytes + bytes
+      outbox.countBlocks(lease.name, LeaseStats(0, peakBytes, peakBytes, neededBytes = peakBytes))
       state.workers.values
         .filter(other => other.open && other.automaticFor.exists(_.stage == task.stage))
         .foreach(other => other.reserveBytes = other.reserveBytes.max(bytes))
@@ -415,8 +428,9 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     }
   }
 
-  private def hearPeak(name: String, stats: LeaseStats): Unit = {
-    outbox.countBlocks(name, stats)
+  private def hearPeak(pid: Int, name: String, stats: LeaseStats): Unit = {
+    val stage = state.workers.get(pid).flatMap(_.leaseStage)
+    outbox.countBlocks(name, stats.copy(latest = stats.latest.map(_.copy(stage = stage))))
     state.workers.values.filter(_.leaseName == name).foreach { worker =>
       worker.peakBytes = worker.peakBytes.max(stats.peakBytes)
     }
@@ -567,8 +581,17 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     }
     // A smaller overrun may be nothing but a large context, so it brings no warning.
     val sureBytes = overBytes(if (w.open) (capped.leastBytes - w.besideBytes).max(0) else 0)
-    if (sureBytes > w.contextBytes)
-      outbox.warn(s"overrun ${lease.name}")(wording().overrun(w, sureBytes))
+    if (sureBytes > w.contextBytes) {
+      lazy val text = wording().overrun(w, sureBytes)
+      outbox.warn(s"overrun ${lease.name}")(text)
+      if (sureBytes > w.overranBytes) {
+        val peakBytes = w.leaseBytes + sureBytes
+        val count = if (w.overranBytes == 0) 1L else 0L
+        val stats = LeaseStats(peakBytes = peakBytes, neededBytes = peakBytes, overruns = count)
+        outbox.countMishap(lease.name, stats, w.leaseStage, text)
+        w.overranBytes = sureBytes
+      }
+    }
   }
 
   /** The reading began after the worker last released memory, so it shows what is left. */
@@ -660,6 +683,9 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
   }
 
   private def preempt(task: Task, reason: String): Unit = {
+    val stats = if (task.failed) LeaseStats(reruns = 1) else LeaseStats(preemptions = 1)
+    val text = s"Task ${task.info.id} was $reason."
+    outbox.countMishap(task.leaseName, stats, Some(task.info.stage), text)
     if (task.automatic) planRestart(task, Estimate.afterPreemption(task))
     task.preemptedMs = state.nowMs
     outbox.decide(Preempt(task.info.id, reason))

@@ -11,9 +11,13 @@ private[ledger] final class Worker(val pid: Int, val contextBytes: Long) {
 
   /** Its latest grant, the sum of its leases at that time, and their capped libraries' peak. */
   var lease: Option[Owner.Lease] = None
+  var leaseStage: Option[StageId] = None
   var leaseBytes = 0L
   var peakBytes = 0L
   var grantedInTask = false
+
+  /** How far it has been seen to pass that grant. */
+  var overranBytes = 0L
 
   /** The task that had that grant, if it was for an automatic lease. */
   var automaticFor: Option[Task] = None

@@ -4,7 +4,7 @@ import scala.util.Try
 
 import org.apache.spark.network.util.JavaUtils
 
-import gpuarbiter.budget.{CardMemory, Floors, JvmUse}
+import gpuarbiter.budget.{CardMemory, Floors, JvmUse, Split}
 import gpuarbiter.budget.Sizes.{MiB, mib, wholeMiB}
 
 /** What the RAPIDS Accelerator will do with the GPU under `conf`, once it is among the plugins. */
@@ -15,35 +15,43 @@ final class Rapids(conf: Map[String, String]) {
 
   private def is(key: String, value: String) = get(key).exists(_.equalsIgnoreCase(value))
 
-  private def parsed[T](key: String)(parse: String => T): Option[T] = get(key).map { value =>
-    try parse(value)
-    catch {
-      case _: NumberFormatException =>
-        throw new IllegalArgumentException(s"RAPIDS cannot read $key=$value.")
-    }
-  }
+  val sizing = new PoolSizing(conf)
 
-  private val allocSize = parsed(AllocSize)(JavaUtils.byteStringAsBytes)
-  private val allocFraction = parsed(AllocFraction)(_.toDouble)
-  private val maxAllocFraction = parsed(MaxAllocFraction)(_.toDouble)
-  private val minAllocFraction = parsed(MinAllocFraction)(_.toDouble)
-  private val reserve = parsed(Reserve)(JavaUtils.byteStringAsBytes)
+  /** The keys with which the user has sized or bounded the pool. */
+  def sizingKeys: Seq[String] = (SizingKeys :+ MinAllocFraction).filter(conf.contains)
 
   def jvmUse: JvmUse = {
-    val sizing = Seq(AllocSize, AllocFraction, MaxAllocFraction, Reserve).filter(conf.contains)
+    val keys = SizingKeys.filter(conf.contains)
     if (is(SqlMode, "explainOnly")) JvmUse.Absent
     else if (is(Pool, "none")) JvmUse.Uncapped
-    else if (sizing.nonEmpty) JvmUse.UserSized(sizing)
+    else if (keys.nonEmpty) JvmUse.UserSized(keys)
     else JvmUse.Pooled
   }
 
-  def problems: Seq[String] =
-    if (!is(PythonPooling, "true")) Nil
+  /** Throws for a size that RAPIDS cannot read. */
+  def problems: Seq[String] = {
+    if (jvmUse != JvmUse.Absent) sizing.readAll()
+    val unknown = Choices.collect {
+      case (key, known) if conf.get(key).exists(value => !known.exists(value.equalsIgnoreCase)) =>
+        s"RAPIDS cannot read $key=${conf(key)}. Give it one of ${known.mkString(", ")}, or remove $key."
+    }
+    val pools = s"$PythonPooling=true gives every Python worker a pool outside any lease. " +
+      s"Remove $PythonPooling."
+    unknown ++ Some(pools).filter(_ => is(PythonPooling, "true"))
+  }
+
+  /** NVIDIA's recipes for EMR and Dataproc have had this key. */
+  def droppedKey: Option[String] =
+    if (!is(PoolingEnabled, "false") || is(Pool, "none")) None
     else {
-      Seq(s"$PythonPooling=true gives every Python worker a pool outside any lease. Remove it.")
+      val remove = s"remove ${(PoolingEnabled +: sizingKeys).mkString(" and ")}"
+      Some(
+        s"$PoolingEnabled=false means no pool only up to RAPIDS 25.02. Later releases ignore it, " +
+          s"and take one. To share the card, $remove and set spark.gpuArbiter.lending=true, or " +
+          s"set $Pool=NONE for no pool.")
     }
 
-  private lazy val batchBytes = Try(parsed(BatchSize)(JavaUtils.byteStringAsBytes))
+  private lazy val batchBytes = Try(get(BatchSize).map(JavaUtils.byteStringAsBytes))
 
   /** The setting that keeps the pool from lending, if one does. */
   def lendingObstacle: Option[String] = {
@@ -68,31 +76,27 @@ final class Rapids(conf: Map[String, String]) {
 
   /**
    * What a pool of `poolBytes` keeps while it lends. With a batch and 512 MiB it can read a spilled
-   * batch back, and four batches are RAPIDS's own estimate for one task. It holds 128 MiB that it
-   * can never spill, so no floor is below 256.
+   * batch back, and four batches are RAPIDS's own estimate for one task.
    */
   def floors(poolBytes: Long, leastBytes: Option[Long]): Floors = {
-    val batch = wholeMiB(batchBytes.get.getOrElse(DefaultBatchBytes))
+    val batch = wholeMiB(batchBytes.toOption.flatten.getOrElse(DefaultBatchBytes))
     val half = wholeMiB(poolBytes / 2)
-    val least = wholeMiB(leastBytes.getOrElse((batch + 512 * MiB).min(half))).max(256 * MiB)
+    val least = wholeMiB(leastBytes.getOrElse((batch + 512 * MiB).min(half))).max(Split.LeastPoolBytes)
     Floors(least, (4 * batch).min(half).max(least), half.max(least))
   }
 
-  /** The pool that RAPIDS makes of the user's settings. It reads `free` after making its context. */
-  def ownPoolBytes(card: CardMemory, contextBytes: Long): Long = {
-    val reserveBytes = reserve.getOrElse(DefaultReserveBytes)
-    val wanted = allocFraction.getOrElse(1.0) * (card.freeBytes - contextBytes - reserveBytes)
-    val most = maxAllocFraction.getOrElse(1.0) * card.usableBytes - reserveBytes
-    allocSize.getOrElse(wanted.min(most).toLong).max(0) & ~511L
-  }
+  /** The smallest pool that the user allows, and the key that says so. */
+  def leastPool(card: CardMemory): Option[(String, Long)] =
+    if (conf.contains(AllocSize)) None
+    else sizing.usersLeastFraction.map(f => MinAllocFraction -> (f * card.usableBytes).toLong)
 
   /** The settings that give RAPIDS this pool. RAPIDS then ignores its minimum, so that is checked here. */
   def settingsFor(poolBytes: Long, card: CardMemory): Map[String, String] = {
     val pool = if (jvmUse == JvmUse.Pooled) Map(AllocSize -> poolBytes.toString) else Map.empty
-    minAllocFraction.filter(pool.nonEmpty && poolBytes < _ * card.usableBytes).foreach { fraction =>
+    for ((key, leastBytes) <- leastPool(card) if pool.nonEmpty && poolBytes < leastBytes) {
       throw new IllegalArgumentException(
-        s"A RAPIDS pool of ${mib(poolBytes)} MiB is under $MinAllocFraction=$fraction of the GPU. " +
-          "Remove that setting, or raise spark.gpuArbiter.jvmPool.")
+        s"A RAPIDS pool of ${mib(poolBytes)} MiB is under $key=${conf(key).trim} of the GPU. " +
+          s"Remove $key, or raise spark.gpuArbiter.jvmPool.")
     }
     Map(PythonPooling -> "false") ++ pool
   }
@@ -107,6 +111,7 @@ object Rapids {
   val MinAllocFraction = "spark.rapids.memory.gpu.minAllocFraction"
   val Reserve = "spark.rapids.memory.gpu.reserve"
   val Pool = "spark.rapids.memory.gpu.pool"
+  val PoolingEnabled = "spark.rapids.memory.gpu.pooling.enabled"
   val SqlMode = "spark.rapids.sql.mode"
   val ResourceName = "spark.rapids.gpu.resourceName"
   val PythonPooling = "spark.rapids.python.memory.gpu.pooling.enabled"
@@ -116,6 +121,11 @@ object Rapids {
   val RetryDebug = "spark.rapids.memory.gpu.state.debug"
   val MemoryDebug = "spark.rapids.memory.gpu.debug"
   val CoreDumpDir = "spark.rapids.gpu.coreDump.dir"
+
+  private val SizingKeys = Seq(AllocSize, AllocFraction, MaxAllocFraction, Reserve)
+  private val Choices = Seq(
+    Pool -> Seq("ASYNC", "ARENA", "DEFAULT", "NONE"),
+    SqlMode -> Seq("executeOnGPU", "explainOnly"))
 
   val DefaultReserveBytes: Long = 640 * MiB
   val DefaultBatchBytes: Long = 1024 * MiB

@@ -1,6 +1,6 @@
 package gpuarbiter.report
 
-import com.fasterxml.jackson.annotation.JsonInclude
+import com.fasterxml.jackson.annotation.{JsonInclude, JsonSetter, Nulls}
 import com.fasterxml.jackson.databind.{DeserializationFeature, JsonNode, PropertyNamingStrategies}
 import com.fasterxml.jackson.databind.annotation.JsonDeserialize
 import com.fasterxml.jackson.databind.json.JsonMapper
@@ -18,7 +18,9 @@ final case class Report(
     totals: Report.Totals,
     leases: Seq[Report.Lease],
     gpus: Seq[Report.Gpu],
-    omittedGpus: Int) {
+    omittedGpus: Int,
+    @JsonInclude(JsonInclude.Include.NON_EMPTY) @JsonSetter(nulls = Nulls.AS_EMPTY) waitingExecutors: Seq[Report.WaitingExecutor],
+    @JsonInclude(JsonInclude.Include.NON_EMPTY) advice: Option[String]) {
 
   def json: JsonNode = Report.mapper.valueToTree[JsonNode](this)
 }
@@ -35,14 +37,36 @@ object Report {
       @JsonInclude(JsonInclude.Include.NON_DEFAULT) spilledMb: Long,
       @JsonInclude(JsonInclude.Include.NON_DEFAULT) rapidsWaitS: Double)
 
-  /** The blocks that have ended under one name: their largest size and peak, and total wait. */
+  /** What has happened under one name. `note` says why the suggestion is missing or will not do. */
   final case class Lease(
       name: String,
       blocks: Long,
       askedMb: Long,
       peakMb: Long,
       waitS: Double,
-      @JsonDeserialize(contentAs = classOf[java.lang.Long]) suggestedMb: Option[Long])
+      @JsonDeserialize(contentAs = classOf[java.lang.Long]) suggestedMb: Option[Long],
+      @JsonInclude(JsonInclude.Include.NON_DEFAULT) refusals: Long,
+      @JsonInclude(JsonInclude.Include.NON_DEFAULT) ranOut: Long,
+      @JsonInclude(JsonInclude.Include.NON_DEFAULT) overruns: Long,
+      @JsonInclude(JsonInclude.Include.NON_DEFAULT) preemptions: Long,
+      @JsonInclude(JsonInclude.Include.NON_DEFAULT) reruns: Long,
+      @JsonInclude(JsonInclude.Include.NON_EMPTY) error: Option[String],
+      @JsonInclude(JsonInclude.Include.NON_EMPTY) errorStageId: Option[Int],
+      @JsonInclude(JsonInclude.Include.NON_EMPTY) errorStageAttempt: Option[Int],
+      @JsonInclude(JsonInclude.Include.NON_EMPTY) note: Option[String]) {
+
+    /** What has gone wrong, in words. */
+    def mishaps: Seq[String] = Seq(
+      "refused" -> refusals,
+      "ran out" -> ranOut,
+      "overran" -> overruns,
+      "preempted" -> preemptions,
+      "run again" -> reruns
+    ).collect { case (what, count) if count > 0 => s"$count $what" }
+  }
+
+  /** One that has not started, for want of room on its GPU. */
+  final case class WaitingExecutor(executorId: String, host: String, why: String, waitS: Double, ended: Boolean)
 
   /** One executor's part of one GPU. */
   final case class Gpu(

@@ -21,10 +21,11 @@ object Summary {
       import lease._
       val blockCount = if (blocks == 1) "1 block" else s"$blocks blocks"
       s"$name: $blockCount, asked $askedMb MiB, peak $peakMb MiB, waited $waitS s" +
-        suggestedMb.fold("")(mb => s"; suggested mb=$mb")
+        suggestedMb.fold("")(mb => s"; suggested mb=$mb") + mishaps.map("; " + _).mkString +
+        note.fold("")(". " + _)
     }
     val more = if (rest.isEmpty) Nil else Seq(s"and ${rest.size} names with smaller peaks")
     val heading = if (report.observing) s"$Observing ${totals(report)}" else totals(report)
-    (s"GPU leases of this application. $heading" +: (leases ++ more)).mkString("\n  ")
+    (s"GPU leases of this application. $heading" +: (leases ++ more ++ report.advice)).mkString("\n  ")
   }
 }

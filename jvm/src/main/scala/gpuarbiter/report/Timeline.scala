@@ -2,25 +2,49 @@ package gpuarbiter.report
 
 import scala.annotation.tailrec
 
+import com.fasterxml.jackson.annotation.{JsonInclude, JsonSetter, Nulls}
+import com.fasterxml.jackson.annotation.JsonInclude.Include.NON_EMPTY
+
 /**
  * A GPU's use since `startMs`, in at most 120 steps. Each keeps its busiest moment, so no peak is
  * lost when the steps double in length to make room.
+ *
+ * @param waiters for each step, the most requests that waited at once. Older records have none.
+ * @param preemptions for each step, the tasks that were preempted or run again. Likewise.
  */
-final case class Timeline(startMs: Long, stepMs: Long, steps: Vector[Use]) {
+final case class Timeline(
+    startMs: Long,
+    stepMs: Long,
+    steps: Vector[Use],
+    @JsonInclude(NON_EMPTY) @JsonSetter(nulls = Nulls.AS_EMPTY) waiters: Vector[Int],
+    @JsonInclude(NON_EMPTY) @JsonSetter(nulls = Nulls.AS_EMPTY) preemptions: Vector[Int]) {
+  import Timeline.Moment
 
   def endMs: Long = startMs + stepMs * steps.size
 
   /** Notes that `before` lasted until `atMs`, and then became `after`. */
   @tailrec
-  def add(atMs: Long, before: Use, after: Use): Timeline = {
+  def add(atMs: Long, before: Moment, after: Moment): Timeline = {
     val count = ((atMs - startMs) / stepMs + 1).max(steps.size.toLong)
     if (count > Timeline.MaxSteps) {
-      val pairs = (if (steps.size % 2 == 0) steps else steps :+ before).grouped(2)
-      Timeline(startMs, stepMs * 2, pairs.map(_.reduce(_ busier _)).toVector)
-        .add(atMs, before, after)
+      def halved[T](values: Vector[T], filler: T)(merge: (T, T) => T) =
+        values.grouped(2).map(_.padTo(2, filler).reduce(merge)).toVector
+      Timeline(
+        startMs,
+        stepMs * 2,
+        halved(steps, before.use)(_ busier _),
+        halved(waiters, before.waiters)(_ max _),
+        halved(preemptions, 0)(_ + _)).add(atMs, before, after)
     } else {
-      val filled = steps.padTo(count.toInt, before)
-      copy(steps = filled.updated(filled.size - 1, filled.last.busier(after)))
+      def extended[T](values: Vector[T], filler: T)(change: T => T) = {
+        val filled = values.padTo(count.toInt, filler)
+        filled.updated(filled.size - 1, change(filled.last))
+      }
+      copy(
+        steps = extended(steps, before.use)(_.busier(after.use)),
+        waiters = extended(waiters, before.waiters)(_.max(after.waiters)),
+        preemptions = extended(preemptions, 0)(_ + (after.preemptions - before.preemptions).toInt)
+      )
     }
   }
 }
@@ -28,5 +52,9 @@ final case class Timeline(startMs: Long, stepMs: Long, steps: Vector[Use]) {
 object Timeline {
   val MaxSteps = 120
 
-  def starting(atMs: Long, use: Use): Timeline = Timeline(atMs, 500, Vector(use))
+  /** @param preemptions since the executor started */
+  final case class Moment(use: Use, waiters: Int, preemptions: Long)
+
+  def starting(atMs: Long, now: Moment): Timeline =
+    Timeline(atMs, 500, Vector(now.use), Vector(now.waiters), Vector(now.preemptions.toInt))
 }

@@ -17,6 +17,9 @@ private[gpuarbiter] object Messages {
 
   final case class Preempt(taskId: Long, reason: String) extends Message
 
+  /** An executor cannot start until others leave its GPU. Its first [[State]] ends that. */
+  final case class AwaitsRoom(executorId: String, host: String, why: String) extends Message
+
   /** Sent when a GPU's state has changed. `newLeaseStats` covers the time since the last one. */
   final case class State(
       executorId: String,

@@ -120,7 +120,7 @@ final class Arbiter(ledger: Ledger, reclaimer: Arbiter.Reclaimer) extends Server
           connection.send(Protocol.refusal(ask.id, Refusal.Cancelled.name, message))
         case (ReportMessage(token, usage, waiting, parked), Some(pid)) =>
           submit(Reported(pid, token.flatMap(tasks.get).map(_.id), usage, waiting, parked))
-        case (PeakMessage(name, stats), _) => submit(Surveyed(Map(name -> stats)))
+        case (PeakMessage(name, stats), Some(pid)) => submit(Surveyed(Map(name -> stats), pid))
         case (answer: SurveyedMessage, Some(pid)) =>
           workers.get(pid).foreach(_.surveyed = Some(answer))
           notifyAll()

@@ -5,7 +5,7 @@ import java.io.IOException
 import com.fasterxml.jackson.databind.{JsonNode, ObjectMapper}
 import com.fasterxml.jackson.databind.node.ObjectNode
 
-import gpuarbiter.ledger.{Ask, Decision, LeaseStats, Library, Size, Usage}
+import gpuarbiter.ledger.{Ask, Decision, LeaseStats, Library, Mishap, Size, Usage}
 
 /** The JSON inside the frames, and the ticket that leads a worker here. See docs/protocol.md. */
 object Protocol {
@@ -27,7 +27,7 @@ object Protocol {
       parked: Boolean)
       extends Message
 
-  /** The blocks of one name that have ended since the worker was last surveyed. */
+  /** The blocks of one name that have ended since the worker was last surveyed, or one that ran out. */
   final case class PeakMessage(name: String, stats: LeaseStats) extends Message
 
   /** The end of the answer to a survey. `peakBytes` is the most held since the last one. */
@@ -38,7 +38,7 @@ object Protocol {
       peakBytes: Long)
       extends Message
 
-  /** The peak of live memory in an automatic lease that could not grow. */
+  /** The peak in an automatic lease. */
   final case class UsedMessage(bytes: Long) extends Message
 
   /** The card has refused the worker memory, and it asks who holds it. */
@@ -96,7 +96,10 @@ object Protocol {
       case "report" =>
         ReportMessage(optional("token")(text), usage, flag("waiting"), flag("parked"))
       case "peak" =>
-        PeakMessage(leaseName, LeaseStats(number("blocks"), number("asked"), number("peak"), 0))
+        PeakMessage(leaseName, LeaseStats(number("blocks"), number("asked"), number("peak"), neededBytes = number("needed")))
+      case "failed" =>
+        val latest = Some(Mishap(None, text("error")))
+        PeakMessage(leaseName, LeaseStats(ranOut = 1, ranOutBytes = number("size"), latest = latest))
       case "surveyed" =>
         SurveyedMessage(number("least"), number("held"), number("live"), number("peak"))
       case "used" => UsedMessage(number("bytes"))
@@ -138,6 +141,7 @@ object Protocol {
    *   the executor chose the GPU, so that the worker must steer itself to `uuid`
    * @param visibleDevices the executor's CUDA_VISIBLE_DEVICES
    * @param auto when the task is to take an automatic lease: `onUse`, `atStart`, or not at all
+   * @param ranks how many tasks of its barrier stage have this GPU
    */
   def ticket(
       port: Int,
@@ -146,7 +150,8 @@ object Protocol {
       ordinal: Option[Int],
       visibleDevices: Option[String],
       observing: Boolean,
-      auto: Option[String]): String =
+      auto: Option[String],
+      ranks: Int = 0): String =
     versioned
       .put("mode", if (observing) "observe" else "enforce")
       .put("port", port)
@@ -155,6 +160,7 @@ object Protocol {
       .put("ordinal", ordinal.map(Int.box).orNull)
       .put("visibleDevices", visibleDevices.orNull)
       .put("auto", auto.orNull)
+      .put("ranks", ranks)
       .toString
 
   def noGpuTicket(message: String): String = versioned.put("noGpu", message).toString

@@ -13,19 +13,53 @@ import gpuarbiter.report.{Report, Summary}
  */
 final class Page(report: Report, root: String) {
   private val GpusPerPage = 20
+  private val MaxMishaps = 50
+  private val ManyGpus = 3
 
   /** A page number that is out of range gives the nearest page, and any other text the first. */
   def render(page: Option[String]): Seq[Node] = {
-    val pages = report.gpus.grouped(GpusPerPage).toVector
+    val pages = report.gpus.zipWithIndex.grouped(GpusPerPage).toVector
     val number = page.flatMap(p => Try(p.toInt).toOption).getOrElse(1).min(pages.size).max(1)
-    val gpus = pages.lift(number - 1).fold(note("No executor has reported a GPU."))(_.flatMap(gpu))
+    val gpus = pages.lift(number - 1).fold(note("No executor has reported a GPU."))(_.flatMap((gpu _).tupled))
     note(s"As of ${Charts.time(report.timeMs)}. ${Summary.totals(report)}") ++
-      observing ++ pager(number, pages.size) ++ gpus ++
+      observing ++ mishaps ++ waitingExecutors ++ overview ++ pager(number, pages.size) ++ gpus ++
       omitted(report.omittedGpus, "GPUs") ++ leases
   }
 
   private def observing: Seq[Node] =
-    if (report.observing) <div class="alert alert-info">{Summary.Observing}</div> else Nil
+    if (!report.observing) Nil
+    else <div class="alert alert-info">{Summary.Observing} {report.advice.mkString}</div>
+
+  /** First on the page, since whoever opens it after a failure has come for these. */
+  private def mishaps: Seq[Node] = {
+    val headings = Seq("Name", "Refused", "Ran out", "Overran", "Preempted", "Run again", "Stage", "Latest error")
+    val (shown, rest) = report.leases.filter(_.error.isDefined).splitAt(MaxMishaps)
+    section("What has gone wrong")(table("mishaps", headings: _*)(shown.map { l =>
+      val where = l.errorStageId.fold[Node](Text(""))(stage(_, l.errorStageAttempt.getOrElse(0)))
+      Seq[Any](l.name, l.refusals, l.ranOut, l.overruns, l.preemptions, l.reruns, where, l.error.mkString)
+    })) ++ omitted(rest.size, "names with errors")
+  }
+
+  private def waitingExecutors: Seq[Node] = section("Executors that wait for room")(
+    table("waiting-executors", "Executor", "Host", "Waited (s)", "Who holds the GPU")(
+      report.waitingExecutors.map { w =>
+        Seq[Any](w.executorId + (if (w.ended) " (gave up)" else ""), w.host, w.waitS, w.why)
+      }))
+
+  private def overview: Seq[Node] = {
+    val headings = Seq("Executor", "Host", "GPU", "Budget (MiB)", "Leases (MiB)", "Kept (MiB)", "Strangers (MiB)", "Free (MiB)", "Waiters", "Longest wait (s)", "Preemptions")
+    val rows = report.gpus.zipWithIndex.map { case (g, n) =>
+      val label = g.executorId + (if (g.ended) " (ended)" else "")
+      val link = <a href={s"$root/gpu-memory/?page=${n / GpusPerPage + 1}#gpu-$n"}>{label}</a>
+      val waits = Seq[Any](g.waiters.size + g.omittedWaiters, g.waiters.map(_.waitS).fold(0.0)(_ max _))
+      Seq[Any](link, g.host, g.name, g.budgetMb, g.use.leases, g.use.kept, g.use.strangers, g.use.free) ++
+        waits :+ g.timeline.toList.flatMap(_.preemptions).sum
+    }
+    if (rows.size < ManyGpus) Nil else section("GPUs")(table("gpus", headings: _*)(rows))
+  }
+
+  private def section(title: String)(content: Seq[Node]): Seq[Node] =
+    if (content.isEmpty) Nil else <h4>{title}</h4> +: content
 
   private def pager(number: Int, count: Int): Seq[Node] = {
     def link(to: Int, label: String): Seq[Node] =
@@ -34,7 +68,7 @@ final class Page(report: Report, root: String) {
     if (count < 2) Nil else <p>{place} {link(number - 1, "Previous")} {link(number + 1, "Next")}</p>
   }
 
-  private def gpu(gpu: Report.Gpu): Seq[Node] = {
+  private def gpu(gpu: Report.Gpu, number: Int): Seq[Node] = {
     val ended = if (gpu.ended) " (ended)" else ""
     val facts = s"Budget ${gpu.budgetMb} MiB, of which ${gpu.pythonMb} for Python; largest lease " +
       s"${gpu.largestLeaseMb} MiB${if (gpu.jvmUncapped) "; the JVM is uncapped" else ""}." +
@@ -42,7 +76,7 @@ final class Page(report: Report, root: String) {
        else s" RAPIDS has lent ${gpu.lentMb} MiB of its pool of ${gpu.jvmPoolMb}.") +
       (if (gpu.jvmExtraMb == 0) ""
        else s" The executor's JVM has taken ${gpu.jvmExtraMb} MiB of Python's part.")
-    <section class="gpu mb-3">
+    <section class="gpu mb-3" id={s"gpu-$number"}>
       <h4>{s"Executor ${gpu.executorId} on ${gpu.host}: ${gpu.name}$ended"}</h4>
       <p class="mb-2">{facts} <small>{gpu.uuid.getOrElse("")}</small></p>
       {Charts.bar(gpu.use)}
@@ -68,9 +102,9 @@ final class Page(report: Report, root: String) {
 
   private def leases: Seq[Node] = {
     val rows = report.leases.map { l =>
-      Seq[Any](l.name, l.blocks, l.askedMb, l.peakMb, l.waitS, l.suggestedMb.mkString)
+      Seq[Any](l.name, l.blocks, l.askedMb, l.peakMb, l.waitS, l.suggestedMb.mkString, l.note.mkString)
     }
-    val headings = Seq("Name", "Blocks", "Asked (MiB)", "Peak (MiB)", "Waited (s)", "Suggested mb")
+    val headings = Seq("Name", "Blocks", "Asked (MiB)", "Peak (MiB)", "Waited (s)", "Suggested mb", "Note")
     <h4>Leases</h4> +: (if (rows.isEmpty) note("No block has ended.")
                         else table("leases", headings: _*)(rows))
   }

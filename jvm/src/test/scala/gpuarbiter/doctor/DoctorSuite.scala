@@ -38,8 +38,11 @@ class DoctorSuite extends AnyFunSuite {
     "master=yarn gpuArbiter.budget=50%",
     s"executor.cores=16 $assigned task.resource.gpu.amount=.25",
     s"executor.cores=16 $assigned task.cpus=4",
-    "executor.cores=8 executor.resource.gpu.amount=2",
-    "master=local[8] gpuArbiter.mode=observe",
+    s"plugins=${Settings.Plugin} executor.cores=8 executor.resource.gpu.amount=2",
+    s"plugins=${Settings.Plugin} master=k8s://cluster executor.resource.gpu.amount=0",
+    "task.resource.gpu.amount=0.25 executor.cores=8 rapids.memory.gpu.pool=NONE",
+    "master=local[1] rapids.memory.gpu.pool=NONE rapids.memory.gpu.pooling.enabled=false",
+    "master=local[8] gpuArbiter.mode=observe rapids.memory.gpu.pool=NONE",
     "executor.pyspark.memory=0"
   )
 
@@ -54,7 +57,7 @@ class DoctorSuite extends AnyFunSuite {
     s"plugins=${Rapids.Plugin},${Settings.Plugin}" -> s"take the whole GPU. Set spark.plugins=$plugins",
     "gpuarbiter.jvmPol=4g" -> "Did you mean spark.gpuArbiter.jvmPool?",
     "gpuArbiter.jvmPool=4g rapids.memory.gpu.allocFraction=.5" -> "both size the RAPIDS pool",
-    "gpuArbiter.jvmPool=4g rapids.memory.gpu.reserve=1g gpuArbiter.mode=observe" -> "Under mode=enforce: ",
+    "gpuArbiter.jvmPool=4g rapids.memory.gpu.reserve=6g gpuArbiter.mode=observe" -> "Under mode=enforce: ",
     "gpuArbiter.jvmPool=20g" -> "Executors cannot start on T4. The JVM does not fit",
     "gpuArbiter.jvmPool=2g rapids.memory.gpu.minAllocFraction=.5" -> "cannot start on T4. A RAPIDS pool of 2048",
     "gpuArbiter.jvmPool=13500m master=local[8]" -> "No lease fits on T4",
@@ -62,7 +65,11 @@ class DoctorSuite extends AnyFunSuite {
     s"executor.cores=6 $assigned" -> "Run at most 5 at a time",
     "master=yarn" -> "find no room and wait",
     "master=spark://head:7077 executor.cores=2" -> "find no room and wait",
-    "master=yarn gpuArbiter.mode=observe" -> "RAPIDS puts them all on GPU 0",
+    "task.resource.gpu.amount=0.1" -> "10 task slots x 600 MiB",
+    "master=yarn executor.resource.gpu.amount=2" -> "refuse to start with 2 GPUs on an executor",
+    "rapids.memory.gpu.pooling.enabled=false" -> "only up to RAPIDS 25.02",
+    "gpuArbiter.mode=observe" -> "RAPIDS holds the card",
+    "master=yarn gpuArbiter.mode=observe rapids.memory.gpu.pool=NONE" -> "RAPIDS puts them all on GPU 0",
     "executor.pyspark.memory=2048" -> "each Python worker to 2048 MiB."
   )
 

@@ -10,9 +10,9 @@ import org.scalatest.funsuite.AnyFunSuite
 
 import gpuarbiter.budget.{JvmUse, Split}
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.{Counters, LeaseStats, Snapshot, StageId, Tally, TaskInfo}
+import gpuarbiter.ledger.{Counters, LeaseStats, Mishap, Snapshot, StageId, Tally, TaskInfo}
 import gpuarbiter.report.{GpuMemoryEvent, Report, Summary, Timeline}
-import gpuarbiter.rpc.Messages.{State, decode, encode}
+import gpuarbiter.rpc.Messages.{AwaitsRoom, State, decode, encode}
 import gpuarbiter.ui.Page
 
 class ReportingSuite extends AnyFunSuite {
@@ -69,14 +69,19 @@ class ReportingSuite extends AnyFunSuite {
     val history = new UsageHistory(observing = false)
     history.record(state(1, idle), 1700000000000L)
     history.record(
-      state(1, busy, "score" -> LeaseStats(7, 4000 * MiB, 3000 * MiB, 1500)),
+      state(1, busy, "score" -> LeaseStats(7, 4000 * MiB, 3000 * MiB, 1500, 3000 * MiB)),
       1700000000600L)
     val report = history.overview(1700000001000L, 1)
 
     assert(sample.get("Event").asText == classOf[GpuMemoryEvent].getName)
     assert(sample.get("version").asInt == GpuMemoryEvent.Version)
-    assert(mapper.readTree(report.json.toString) == sample.get("report"))
-    assert(Report.parse(sample.get("report").toString) == report)
+    // Fields have been added since the sample was written.
+    val earlier = report.copy(gpus = report.gpus.map { gpu =>
+      gpu.copy(timeline = gpu.timeline.map(_.copy(waiters = Vector(), preemptions = Vector())))
+    })
+    assert(mapper.readTree(earlier.json.toString) == sample.get("report"))
+    assert(Report.parse(sample.get("report").toString) == earlier)
+    assert(new Page(earlier, "").render(None).mkString.contains("<td>score</td>"))
     assert(Report.parse("""{"added":1,""" + report.json.toString.tail) == report)
   }
 
@@ -92,6 +97,39 @@ class ReportingSuite extends AnyFunSuite {
     val year = timeline(yearMs)
     assert(year.steps.size <= Timeline.MaxSteps && year.endMs > yearMs)
     assert(year.steps.head.leases == 5000 && year.steps.tail.forall(_.leases == 10))
+  }
+
+  test("a timeline keeps the most waiters and every preemption as its steps grow") {
+    val history = new UsageHistory(observing = false)
+    val waiter = Snapshot.Waiter(13, "train", task, MiB, 0)
+    for ((atMs, waiters, preemptions) <- Seq((0, 0, 0), (600, 3, 1), (700, 0, 3), (1600, 0, 3))) {
+      val counters = Counters(preemptions = preemptions.toLong)
+      history.record(state(1, idle.copy(waiters = Seq.fill(waiters)(waiter), counters = counters)), atMs)
+    }
+    def timeline(atMs: Long) = history.overview(atMs, 1).gpus.head.timeline.get
+    assert(timeline(1600).waiters == Seq(0, 3, 0, 0) && timeline(1600).preemptions == Seq(0, 3, 0, 0))
+    assert(timeline(86400000).waiters.sum == 3 && timeline(86400000).preemptions.sum == 3)
+    val page = new Page(history.overview(1600, 1), "").render(None).mkString
+    assert(page.contains("<title>3 waiting</title>") && page.contains("<title>3 preempted</title>"))
+  }
+
+  test("an executor that waited for room in vain stays in the tab, and one that started does not") {
+    val history = new UsageHistory(observing = false)
+    Seq("1", "2").foreach(id => history.record(AwaitsRoom(id, "host", "Held by <app>."), 0))
+    history.record(state(1, idle), 1000)
+    history.end("2", 5000)
+    val report = Report.parse(history.overview(9000, 1).json.toString)
+    assert(report.waitingExecutors == Seq(Report.WaitingExecutor("2", "host", "Held by <app>.", 5, true)))
+    assert(new Page(report, "").render(None).mkString.contains("Held by &lt;app&gt;."))
+    assert(history.status(9000).waitingExecutors.isEmpty)
+  }
+
+  test("with many executors, a sortable summary of them all comes first") {
+    val history = new UsageHistory(observing = false)
+    (1 to 25).foreach(n => history.record(state(n, idle), 0))
+    val page = new Page(history.overview(0, 100), "").render(None).mkString
+    val summary = page.take(page.indexOf("<section"))
+    assert(summary.contains("sortable") && summary.contains("""?page=2#gpu-24">25</a>"""))
   }
 
   test("ended executors leave the status, and all but 100 the tab, but stay in the totals") {
@@ -132,13 +170,15 @@ class ReportingSuite extends AnyFunSuite {
     def busy(n: Int) = idle.copy(
       workers = (1 to 8).map(i => worker(i, name(n + i), Some(task), 100 + n % 97, 50)),
       waiters = (1 to 8).map(i => Snapshot.Waiter(i, name(n + 8 + i), task, 500 * MiB, 100)))
+    val mishap = Some(Mishap(Some(task.stage), "x" * 1000))
+    val stats = LeaseStats(1, 500 * MiB, 400 * MiB, 3, 400 * MiB, refusals = 1, latest = mishap)
     val rounds = 120
     val heapBefore = usedHeapBytes()
     for (round <- 0 until rounds) {
       val nowMs = round * 32000L
       for (executor <- 0 until 1000) {
         val n = round * 1000 + executor
-        val sent = state(executor, busy(n), name(n) -> LeaseStats(1, 500 * MiB, 400 * MiB, 3))
+        val sent = state(executor, busy(n), name(n) -> stats)
         history.record(
           if (round < rounds - 1) sent else decode(encode(sent)).asInstanceOf[State],
           nowMs)

@@ -66,18 +66,18 @@ class AutomaticSuite extends TimedSuite {
     assert(s.inside(3) == 9400)
   }
 
-  test("a task that passes its stage's claim takes the largest peak at once") {
+  test("a task that passes nine in ten takes the next peak at once, and past the claim the largest") {
     val s = busy(new Script)
-    for ((mb, n) <- (4000 +: Seq.fill(19)(500)).zipWithIndex) {
+    for ((mb, n) <- (Seq(4000, 800) ++ Seq.fill(28)(500)).zipWithIndex) {
       Seq.fill(2)(grow(s, n + 1, mb))
       s.end(n + 1)
       s.exit(n + 1)
     }
-    grow(s, 30, 1000)
-    grow(s, 30, 900)
-    assert(s.inside(30) == 1900)
-    grow(s, 30, 200)
-    assert(s.inside(30) == 8000)
+    val sizes = Seq(1000, 200, 500).map { mb =>
+      grow(s, 40, mb)
+      s.inside(40)
+    }
+    assert(sizes == Seq(1000, 1600, 8000))
   }
 
   test("PyTorch starts at 2048, doubles until it has had all, and then fails as usual") {

@@ -181,7 +181,7 @@ final class SimWorker(
         }
         !ranOut
       case Op.Exit =>
-        if (automatic && library == Library.CannotAsk)
+        if (automatic)
           send(Event.Used(pid, inUseBytes), answersRead)
         automatic = false
         val bytes = leases.head

@@ -1,44 +1,39 @@
 package gpuarbiter.doctor
 
 import java.io.StringReader
-import java.nio.charset.StandardCharsets.{UTF_16, UTF_16BE, UTF_16LE, UTF_8}
 import java.util.{Locale, Properties}
 
 import scala.collection.JavaConverters._
 import scala.collection.mutable
 import scala.util.Try
 
-/**
- * A Spark properties file as its author meant it, and where Spark would read it otherwise. Values
- * may be secrets, so no message shows one.
- */
-final case class ConfFile(settings: Map[String, String], problems: Seq[String], notes: Seq[String])
-
-object ConfFile {
+/** Reads a properties file as its author meant it, and says where Spark would read it otherwise. */
+private[doctor] object PropertiesFile {
 
   /** Something that people write and Spark takes literally. */
   private final case class Slip(cause: String, pattern: String, replacement: String = "") {
     def mend(line: String): String = line.replaceAll(pattern, replacement)
   }
 
-  private val Key = """^(\s*[^\s=:]+\s*[=:\s]\s*)"""
+  // The patterns never backtrack, so that a long line takes no more than its share of time.
+  private val Key = """^(\s*+[^\s=:]++\s*+[=:]?+\s*+)"""
 
   private val Invisible = Seq(
     Slip("it starts with a byte-order mark. Save the file as UTF-8 without one", "^\\x{FEFF}"),
     Slip("it has an invisible character. Type it again", "[\\x{FEFF}\\x{200B}]"),
     Slip("it has a no-break space. Type it again", "[\\xA0\\x{202F}]", " "),
-    Slip("a space follows its backslash. Remove the space", """\\[ \t]+$""", """\\""")
+    Slip("a space follows its backslash. Remove the space", """\\[ \t]++$""", """\\""")
   )
 
   private val Visible = Seq(
-    Slip("it does not start with the key. Remove what precedes that", """^\s*(--conf|export)\s+"""),
+    Slip("it does not start with the key. Remove what precedes that", """^\s*+(--conf|export)\s+"""),
     Slip(
       "a comment follows the value. Give the comment its own line",
-      """(?<=[^\s=:])\s+[#;]\s.*$"""),
+      """(?s)(?<=[^\s=:])\s++[#;]\s.*"""),
     Slip(
       "Spark keeps quotes as part of the value. Remove them",
-      Key + """(["'])((?:(?!\2).)*)\2\s*$""",
-      "$1$3")
+      Key + """(?:"([^"]*+)"|'([^']*+)')\s*+$""",
+      "$1$2$3")
   )
 
   private final case class Line(number: Int, text: String, slips: Seq[Slip]) {
@@ -49,22 +44,11 @@ object ConfFile {
 
     def startsWith(marks: String): Boolean = text.trim.headOption.exists(marks.contains(_))
 
-    def continues: Boolean = !startsWith("#!;") && text.reverse.takeWhile(_ == '\\').length % 2 == 1
+    def continues: Boolean = text.reverse.takeWhile(_ == '\\').length % 2 == 1
   }
 
-  def parse(bytes: Array[Byte]): ConfFile = {
-    val charset = bytes.take(2).map(_ & 0xff).toList match {
-      case List(0xff, 0xfe) | List(0xfe, 0xff) => UTF_16
-      case List(_, 0) => UTF_16LE
-      case List(0, _) => UTF_16BE
-      case _ => UTF_8
-    }
-    val meant = parse(new String(bytes, charset))
-    val encoding = "Spark finds no settings in the file, which is UTF-16. Save it as UTF-8."
-    if (charset == UTF_8) meant else meant.copy(problems = encoding +: meant.problems)
-  }
-
-  private def parse(text: String): ConfFile = {
+  def parse(text: String): Either[String, SettingsFile] = {
+    var ignored = 0
     val problems = mutable.ListBuffer.empty[String]
     val notes = mutable.ListBuffer.empty[String]
     val found = mutable.LinkedHashMap.empty[String, (Line, String)]
@@ -79,6 +63,7 @@ object ConfFile {
           }
           found(key) = (line, value)
         case Some(Some(_)) =>
+          ignored += 1
           val meantAsSetting = line.text.toLowerCase(Locale.ROOT).contains("spark.")
           (if (meantAsSetting) problems else notes) +=
             s"$at is ignored by Spark, since it does not start with 'spark.'."
@@ -93,17 +78,25 @@ object ConfFile {
       problems += s"Line ${line.number}: Spark $effect $key, because $cause."
     }
     val settings = found.map { case (key, (_, value)) => key -> value }.toMap
-    ConfFile(settings, problems.toList, notes.toList)
+    if (ignored > settings.size) Left("most lines of the file are not Spark settings")
+    else Right(SettingsFile(settings, problems.toList, notes.toList))
   }
 
-  private def logicalLines(text: String): Seq[Line] =
-    text.split("\r\n|\r|\n").zipWithIndex.foldLeft(Vector.empty[Line]) { case (lines, (raw, i)) =>
-      val line = Line(i + 1, raw, Nil).mended(Invisible)
-      lines.lastOption.filter(_.continues).fold(lines :+ line) { open =>
-        val joined = open.text.init + line.text.dropWhile(_ <= ' ')
-        lines.init :+ Line(open.number, joined, open.slips ++ line.slips)
-      }
+  private def logicalLines(text: String): Seq[Line] = {
+    val rest = text.split("\r\n|\r|\n").iterator.zipWithIndex.map { case (raw, i) =>
+      Line(i + 1, raw, Nil).mended(Invisible)
     }
+    val lines = mutable.ListBuffer.empty[Line]
+    while (rest.hasNext) {
+      val parts = mutable.ListBuffer(rest.next())
+      val comment = parts.head.startsWith("#!;")
+      while (!comment && parts.last.continues && rest.hasNext) parts += rest.next()
+      val texts = parts.head.text +: parts.tail.map(_.text.dropWhile(_ <= ' '))
+      val joined = texts.init.map(_.init).mkString + texts.last
+      lines += Line(parts.head.number, joined, parts.flatMap(_.slips).toList.distinct)
+    }
+    lines.toList
+  }
 
   /** As Spark reads a file, or `None` if it would throw. */
   private def load(text: String): Option[Map[String, String]] = Try {

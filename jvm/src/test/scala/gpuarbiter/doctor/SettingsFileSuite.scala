@@ -1,13 +1,13 @@
 package gpuarbiter.doctor
 
-import org.scalatest.funsuite.AnyFunSuite
+import gpuarbiter.TimedSuite
 
-class ConfFileSuite extends AnyFunSuite {
+class SettingsFileSuite extends TimedSuite {
   private val meant = Map("spark.a" -> "x,y", "spark.b" -> ".5")
   private def char(code: Int) = code.toChar.toString
   private val bom = char(0xfeff)
   private def parse(text: String, charset: String = "UTF-8") =
-    ConfFile.parse(text.getBytes(charset))
+    SettingsFile.parse(text.getBytes(charset)).fold(fail(_), identity)
 
   private val sound = Seq(
     "equals signs" -> "spark.a=x,y\nspark.b = .5",
@@ -21,7 +21,7 @@ class ConfFileSuite extends AnyFunSuite {
   )
 
   for ((form, text) <- sound) test(s"a file with $form is sound") {
-    assert(parse(text) == ConfFile(meant, Nil, Nil))
+    assert(parse(text) == SettingsFile(meant, Nil, Nil))
   }
 
   private val misread = Seq(
@@ -62,7 +62,53 @@ class ConfFileSuite extends AnyFunSuite {
   test("marks and quotes within a value are left alone") {
     val values = Seq("Job #3", "env.tar.gz#env", "'a' and 'b'", "-Dx=\"y z\"", "a;b", "")
     for (value <- values) {
-      assert(parse(s"spark.a $value") == ConfFile(Map("spark.a" -> value), Nil, Nil))
+      assert(parse(s"spark.a $value") == SettingsFile(Map("spark.a" -> value), Nil, Nil))
     }
+  }
+
+  private val other = Seq(
+    "pasted options" -> "--conf spark.a=x,y \\\n--conf spark.b=.5\n",
+    "options on one line, in quotes" -> """--conf "spark.a=x,y" --conf=spark.b='.5' --jars a.jar""",
+    "a whole script, saved on Windows" -> (s"$bom#!/bin/sh\r\n# --conf spark.c=1\r\n" +
+      "/opt/spark/bin/spark-submit \\ \r\n  -c spark.a=x,y \\\r\n  --conf \\\r\n  spark.b=.5 job.py\r\n"),
+    "Databricks's JSON" -> s"""$bom {"spark_version": "17", "spark_conf": {"spark.a": "x,y", "spark.b": ".5"}}""",
+    "a Databricks job" -> """{"new_cluster": {"spark_conf": {"spark.a": "x,y", "spark.b": ".5"}}}"""
+  )
+
+  for ((form, text) <- other) test(s"$form are read as meant") {
+    val file = parse(text)
+    assert(file.settings == meant && file.problems.isEmpty && file.form.isDefined)
+  }
+
+  test("EMR's JSON gives its spark-defaults, on YARN") {
+    val ours = """"spark-defaults", "Properties": {"spark.a": "x,y", "spark.b": ".5"}"""
+    val list = s"""[{"Classification": "yarn-site", "Properties": {"a": "b"}}, {"Classification": $ours}]"""
+    val described = s"""{"Cluster": {"Configurations": $list}}"""
+    for (text <- Seq(list, described, list.toLowerCase(java.util.Locale.ROOT)))
+      assert(parse(text).settings == meant + ("spark.master" -> "yarn"))
+  }
+
+  private val refused = Seq(
+    """{"spark_conf": {"spark.secret": "hunter2",\n}}""" -> "not valid JSON at line 1",
+    """{"spark.a": "hunter2"}""" -> "neither a Classification nor a spark_conf",
+    "[{" * 100000 -> "not valid JSON",
+    "--conf spark.a=1 --conf hunter2" -> "not followed by KEY=VALUE",
+    "spark-submit --properties-file other.conf job.py" -> "--properties-file of its own",
+    "kind: SparkApplication\nspec:\n  sparkConf:\n    spark.a: hunter2" -> "not Spark settings",
+    s"PK${char(3)}${char(4)}binary" -> "not Spark settings"
+  )
+
+  for (((text, why), n) <- refused.zipWithIndex) test(s"file $n is refused: $why") {
+    val answer = SettingsFile.parse(text.getBytes("UTF-8"))
+    assert(answer.left.exists(message => message.contains(why) && !message.contains("hunter2")))
+  }
+
+  test("files of a MiB are read, in whichever way they are long") {
+    val n = 1 << 18
+    assert(parse("spark.a=\\\n" + "x\\\n" * n + "y").settings("spark.a").length == n + 1)
+    assert(parse("spark.a=\"" + "word" * n + "\"").problems.size == 1)
+    assert(parse("spark.a" + "    " * n + "x" + "\\ " * n).settings.size == 1)
+    assert(parse("--conf spark.a=1 " * (n / 4)).settings.size == 1)
+    assert(parse("\n" * 4 * n).settings.isEmpty)
   }
 }

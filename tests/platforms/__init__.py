@@ -1,0 +1,1 @@
+"""Cluster managers and servers, each in real processes of its own."""

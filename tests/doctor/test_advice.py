@@ -1,4 +1,4 @@
-"""`doctor` against what would happen: RAPIDS's own refusals, and what following its advice gives."""
+"""`doctor` against what would happen: RAPIDS's own refusals, and following its advice."""
 
 import re
 from contextlib import nullcontext
@@ -39,7 +39,7 @@ def problems(jvm, conf, free, total):
 
 
 def rapids_refuses(jvm, conf, free, total):
-    """The stand-in's rules, which `make test-rapids` holds to the real jars over the same grid."""
+    """The stand-in's rules, which `make test-rapids` holds to the real jars over this grid."""
     from pyspark import SparkConf
 
     spark_conf, rules = SparkConf(False).setAll(list(conf.items()))._jconf, jvm.standin.PoolRules

@@ -1,4 +1,4 @@
-"""The `gpu-arbiter doctor` command. DoctorSuite and SettingsFileSuite have each check and file form."""
+"""The `gpu-arbiter doctor` command. DoctorSuite and SettingsFileSuite have each check and form."""
 
 import os
 import subprocess

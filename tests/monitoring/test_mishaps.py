@@ -1,4 +1,4 @@
-"""What an engineer finds after a job has died: in `status`, in the tab, and in the History Server."""
+"""What an engineer finds after a job has died: in `status`, the tab and the History Server."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A real standalone master and worker, with the jar installed on the nodes as on EMR and Kubernetes."""
+"""A real standalone master and worker, with the jar on the class path as on EMR and Kubernetes."""
 
 import zipfile
 
@@ -20,7 +20,8 @@ def rank(_):
     lease = gpu_arbiter.current_lease()
     return [(lease.name, lease.uuid)]
 
-print("RESULT", *sorted(spark.sparkContext.parallelize(range(2), 2).barrier().mapPartitions(rank).collect()))
+ranks = spark.sparkContext.parallelize(range(2), 2).barrier().mapPartitions(rank)
+print("RESULT", *sorted(ranks.collect()))
 """
 
 

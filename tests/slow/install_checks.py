@@ -1,4 +1,4 @@
-"""`make test-install`: uses what `make dist` has built, and installs from a clone, as a user would."""
+"""`make test-install`: uses what `make dist` has built, and installs from a clone."""
 
 import os
 import shutil

@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--properties-file",
         metavar="FILE",
-        help="read this instead of spark-defaults.conf: properties, spark-submit's options, or EMR's "
-        "or Databricks's JSON",
+        help="read this instead of spark-defaults.conf: properties, spark-submit's options, or "
+        "EMR's or Databricks's JSON",
     )
     parser.add_argument(
         "--conf",

@@ -51,6 +51,16 @@ def test_parents_that_wait_for_children_that_do_not_fit_are_preempted(
     assert sessions.host.failed_allocations() == 0
 
 
+def test_a_barrier_task_shares_its_part_with_its_child(start, sessions):
+    def rank(_):
+        kept = allocate(1000)
+        _, mb = children.in_child("spawn", children.unedited, 3000)
+        return [mb >= 3000 and kept.size + allocate(1000).size == 2000 << 20]
+
+    ranks = start(1).sparkContext.parallelize([0], 1).barrier().mapPartitions(rank)
+    assert ranks.collect() == [True] and sessions.host.failed_allocations() == 0
+
+
 def test_a_lease_that_was_asked_for_covers_the_children_inside_it(start):
     def task(_):
         from gpu_arbiter import gpu_lease

@@ -1,5 +1,6 @@
 """Automatic leases with PyTorch's real CUDA build."""
 
+import multiprocessing
 import time
 
 import pytest
@@ -41,6 +42,23 @@ def test_other_errors_count_as_usual_and_re_runs_end_at_the_largest_lease(start,
     with pytest.raises(Exception, match="(?s)CUDA out of memory.*automatic GPU lease .* 7400 MiB"):
         run_tasks(spark, 1, lambda _: allocate(9000, "torch").numel())
     assert sessions.log().count("can be larger. It will run again.") == 2
+
+
+def test_an_error_that_is_caught_or_is_a_childs_brings_a_re_run_too(start):
+    def forgiving(_):
+        try:
+            return allocate(3000, "torch").numel() >> 20
+        except RuntimeError:
+            return None
+
+    def parent(_):
+        child = multiprocessing.get_context("fork").Process(target=allocate, args=(3000, "torch"))
+        child.start()
+        child.join()
+        return child.exitcode, attempt()
+
+    assert run_tasks(start(1, conf=WITH_TORCH), 1, forgiving) == [3000]
+    assert run_tasks(start(1, conf=WITH_TORCH), 1, parent) == [(0, 1)]
 
 
 def test_batch_inference_waits_for_room_and_work_on_the_cpu_takes_none(start, sessions):

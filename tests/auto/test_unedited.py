@@ -235,6 +235,19 @@ def test_names_taken_from_cupy_before_the_task_still_ask(start):
     assert run_tasks(spark, 1, larger)[0][1] >= 5000
 
 
+def test_a_limit_of_the_users_own_does_not_lift_the_lease(start):
+    def task(n):
+        import cupy
+
+        cupy.get_default_memory_pool().set_limit(6000 * MIB)
+        array = allocate(4500)
+        with pytest.raises(MemoryError):
+            allocate(2000)
+        return array.size and lease()[1]
+
+    assert min(run_tasks(start(1), 2, task)) >= 4500
+
+
 def test_a_users_error_looks_as_it_would_without_the_hook(start):
     from pyspark.sql.functions import pandas_udf
 

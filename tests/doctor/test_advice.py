@@ -68,7 +68,7 @@ def changed(conf, changes):
 
 
 def outcomes(jvm, conf, card, depth=4):
-    """Follows every fix of the first problem, and so on. Yields each end, and what is left there."""
+    """Follows every fix of the first problem, and so on. Yields each end and its problems."""
     found = problems(jvm, conf, *card)
     choices = list(fixes(found[0])) if found and depth else []
     if not choices:

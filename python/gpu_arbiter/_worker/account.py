@@ -25,8 +25,9 @@ from gpu_arbiter.allocators import Block, Cap
 
 # "fit" is the "all" of a task that has read its input, and so needs nothing more of RAPIDS.
 # An automatic lease starts as "auto", or as "estimate" for PyTorch, and asks for more with "grow".
-Size = Union[int, Literal["all", "fit", "share", "auto", "estimate", "grow"]]
-_AUTOMATIC = ("auto", "estimate", "grow")
+# With "ranOut" it asks to be run again.
+Size = Union[int, Literal["all", "fit", "share", "auto", "estimate", "grow", "ranOut"]]
+_AUTOMATIC = ("auto", "estimate", "grow", "ranOut")
 
 _ERRORS = {
     "tooLarge": LeaseTooLargeError,

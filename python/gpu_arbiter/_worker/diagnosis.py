@@ -37,8 +37,8 @@ _BUILT_FOR = re.compile(
 )
 _HEADING = "This need not mean that the GPU is full. Likely causes:"
 _ESTIMATED = (
-    "The task runs again with a larger one, unless it is a barrier task, has had all that there "
-    "is, or has run ten times."
+    "The task cannot run again with a larger one: it has had all that there is, is a barrier "
+    "task, or has run ten times."
 )
 
 # Attributes that mark an error, so that it is explained once however many leases it leaves.

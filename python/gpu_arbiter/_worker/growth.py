@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Literal
 from gpu_arbiter._errors import GpuLeaseError, LeaseTooLargeError
 from gpu_arbiter._worker import account, threads
 from gpu_arbiter._worker.gpus import LeasedGpu
-from gpu_arbiter.allocators.base import EVERYTHING_BYTES, MIB, Allocator, Appetite
+from gpu_arbiter.allocators.base import EVERYTHING_BYTES, MIB, TOO_LATE, Allocator, Appetite
 
 # For a library that is unknown or cannot be capped, for one that can ask, and for PyTorch.
 Start = Literal["auto", "grow", "estimate"]
@@ -75,7 +76,11 @@ class Growth:
 
     def cover(self, allocator: Allocator, size_bytes: int) -> None:
         """Waits until the cap has room for an allocation, unless it can never have."""
-        if allocator.appetite is Appetite.CANNOT_ASK:
+        if size_bytes == TOO_LATE:
+            # The executor kills the task and runs it again, or else answers with nothing.
+            with self._asking, contextlib.suppress(LeaseTooLargeError):
+                self._add(self._ask("ranOut"))
+        elif allocator.appetite is Appetite.CANNOT_ASK:
             self.start("estimate")
         elif size_bytes == EVERYTHING_BYTES:  # JAX or TensorFlow, whose limit is then fixed.
             with self._asking:

@@ -13,6 +13,9 @@ MIB = 1 << 20
 # What to ask ``make_room`` for, to have the other libraries give up all that they can.
 EVERYTHING_BYTES = 1 << 60
 
+# What a library that cannot ask tells ``make_room`` once it has met its limit and failed.
+TOO_LATE = -1
+
 
 class Appetite(enum.IntEnum):
     """How a library gets more room. A cap's spare room goes to the highest of these."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from gpu_arbiter.allocators.base import Allocator, Appetite, warn_uncapped
+from gpu_arbiter.allocators.base import TOO_LATE, Allocator, Appetite, warn_uncapped
 from gpu_arbiter.allocators.imports import ImportWatcher, imported
 
 # Each library's allocator is in the module of its name here, which is loaded when the library is.
@@ -320,6 +320,8 @@ class Cap:
         if size_bytes and self._grows():
             for grow in growers:
                 grow(self, needy, size_bytes)
+        if size_bytes == TOO_LATE:
+            return False
         if not self.lock.acquire(timeout=_LOCK_TIMEOUT_S):
             return False
         try:
@@ -328,7 +330,10 @@ class Cap:
             wanted_bytes = size_bytes and size_bytes + 512
             self._favour(needy)
             if before is None:  # No limit is in force.
-                self._moves += not self._grows() and needy.drop_stale_limit()
+                if self._grows():
+                    self._share(0)
+                else:
+                    self._moves += needy.drop_stale_limit()
             else:
                 if self.held_bytes() + wanted_bytes > self.limit_bytes:
                     self._flush()

@@ -11,6 +11,9 @@ from gpu_arbiter.allocators.base import Allocator, Appetite
 
 _by_device: dict[int, CupyAllocator] = {}
 
+# The limits that we have set, by device.
+_limits_bytes: dict[int, int] = {}
+
 
 class CupyAllocator(Allocator):
     def __init__(
@@ -76,10 +79,12 @@ class CupyAllocator(Allocator):
             self._users_limit_bytes = current
         if limit_bytes is None:
             self._limit_bytes = None
+            _limits_bytes.pop(self._device, None)
             pool.set_limit(self._users_limit_bytes)
         else:
             # To CuPy, 0 means no limit.
             self._limit_bytes = max(1, min(limit_bytes, self._users_limit_bytes or limit_bytes))
+            _limits_bytes[self._device] = self._limit_bytes
             pool.set_limit(self._limit_bytes)
 
     def held_bytes(self) -> int:
@@ -128,8 +133,10 @@ class _Retrying:
         self.__self__ = pool
 
     def __call__(self, size: int) -> Any:
-        # At its limit CuPy collects garbage before it gives up, which takes tens of milliseconds.
         pool = self.__self__
+        if _limits_bytes and pool.get_limit() not in _limits_bytes.values():
+            self._ask(0)  # The user has set a limit, and the lower of the two is to stand.
+        # At its limit CuPy collects garbage before it gives up, which takes tens of milliseconds.
         if 0 < pool.get_limit() < pool.total_bytes() + size and pool.free_bytes() < size:
             self._ask(size)
         while True:

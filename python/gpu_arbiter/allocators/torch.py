@@ -8,7 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from gpu_arbiter.allocators.base import EVERYTHING_BYTES, Allocator, Appetite, warn_uncapped
+from gpu_arbiter.allocators.base import (
+    EVERYTHING_BYTES,
+    TOO_LATE,
+    Allocator,
+    Appetite,
+    warn_uncapped,
+)
 
 _NOTHING = {"current": 0, "peak": 0, "allocated": 0, "freed": 0}
 
@@ -84,7 +90,22 @@ class TorchAllocator(Allocator):
             return
         self._total_bytes = self._cuda.get_device_properties(self._device).total_memory
         self._peak.follow(self._module._C)
+        self._follow_errors(self._cuda.OutOfMemoryError)
         self.appetite = Appetite.CANNOT_ASK
+
+    def _follow_errors(self, kind: Any) -> None:
+        """Tells the cap of an error before any code can catch it and carry on without the memory.
+
+        PyTorch's own observer would also hear of the workspaces that cuDNN only tries for.
+        """
+        initialise = kind.__init__
+
+        def initialise_and_tell(error: BaseException, *args: Any) -> None:
+            initialise(error, *args)
+            if self._limited and self.met_limit(error):
+                self._make_room(self, TOO_LATE)
+
+        kind.__init__ = initialise_and_tell
 
     def _start_and_take_room(self) -> None:
         self._start()

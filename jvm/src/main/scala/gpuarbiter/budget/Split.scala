@@ -114,8 +114,9 @@ final case class Split(
     val usual = if (jvm == JvmUse.Absent) this else copy(jvm = JvmUse.Pooled, jvmPoolBytes = half)
     if (usual.pythonBytes >= neededBytes)
       s"the default split serves ${usual.pythonBytes / neededBytes} such at a time"
-    else usual.remedy(neededBytes) +
-      (if (usual.lendingWouldFit(neededBytes)) ", or set spark.gpuArbiter.lending=true" else "")
+    else
+      usual.remedy(neededBytes) +
+        (if (usual.lendingWouldFit(neededBytes)) ", or set spark.gpuArbiter.lending=true" else "")
   }
 
   /** Whether Python's part would reach `neededBytes` if the pool were to lend. */

@@ -91,16 +91,17 @@ final class Settings(conf: Map[String, String]) {
         s"The JVM does not fit: ${split.arithmetic} = ${mib(split.divisibleBytes - poolBytes)} MiB. $fix.")
     jvmUse match {
       case _ if budgetBytes > roomBytes =>
-        refuse(
-          s"${Budget.key} is ${mib(budgetBytes)} MiB, but only ${mib(roomBytes)} of " +
-            s"${mib(card.usableBytes)} MiB are free. Remove ${Budget.key}, or stop what else uses the GPU.")
+        refuse(s"${Budget.key} is ${mib(budgetBytes)} MiB, but only ${mib(roomBytes)} of " +
+          s"${mib(card.usableBytes)} MiB are free. Remove ${Budget.key}, or stop what else uses the GPU.")
       // A pool that the user sized is allowed to take the headroom too.
       case JvmUse.UserSized(keys) =>
         if (split.jvmBytes > budgetBytes)
           overdrawn(s"Remove ${keys.mkString(" and ")}, or raise ${Budget.key}")
       case JvmUse.Pooled if split.divisibleBytes < MiB || poolBytes < MiB =>
         overdrawn(s"Free some of the GPU, or raise ${Budget.key}")
-      case _ => if (poolBytes > split.divisibleBytes.max(0)) overdrawn(s"Lower ${JvmPool.key}, or remove ${JvmPool.key}")
+      case _ =>
+        if (poolBytes > split.divisibleBytes.max(0))
+          overdrawn(s"Lower ${JvmPool.key}, or remove ${JvmPool.key}")
     }
     split
   }
@@ -154,9 +155,8 @@ final class Settings(conf: Map[String, String]) {
     val freeBytes = card.usableBytes - strangerBytes
     if (!unsized || !refused(freeBytes) || refused(card.usableBytes)) None
     else {
-      Some(
-        s"Other processes leave only ${mib(freeBytes)} of ${mib(card.usableBytes)} MiB, and the " +
-          s"RAPIDS pool would stay that small. Stop them, or set ${JvmPool.key}=50% to start anyway.")
+      Some(s"Other processes leave only ${mib(freeBytes)} of ${mib(card.usableBytes)} MiB, and the " +
+        s"RAPIDS pool would stay that small. Stop them, or set ${JvmPool.key}=50% to start anyway.")
     }
   }
 

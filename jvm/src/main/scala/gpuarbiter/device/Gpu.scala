@@ -71,7 +71,7 @@ object Gpu {
       .flatMap { why =>
         declared(Some(device.uuid), declaredBytes)
           .toRight(s"NVML cannot tell the size of ${device.uuid}, as with unified memory ($why). " +
-              "Give the GPU's part of that memory as spark.gpuArbiter.deviceMemory")
+            "Give the GPU's part of that memory as spark.gpuArbiter.deviceMemory")
       }
       .map(_.copy(exclusive = device.exclusive && !mpsIsRunning))
 

@@ -45,7 +45,8 @@ object Doctor {
         val ignored = pairs.map(_._1).filterNot(_.startsWith("spark.")).map { key =>
           s"--conf $key is ignored by Spark, since it does not start with 'spark.'."
         }
-        val examined = plannedBytes.fold(examineHere(conf))(n => examine(conf, Right(Seq(declared(n)))))
+        val examined =
+          plannedBytes.fold(examineHere(conf))(n => examine(conf, Right(Seq(declared(n)))))
         val findings = Findings(Nil, file.problems ++ ignored, file.notes) ++ examined
         answer.put("form", file.form.orNull)
         findings.splits.foldLeft(answer.putArray("splits"))(_.add(_))
@@ -73,17 +74,22 @@ object Doctor {
     val exclusive =
       if (card.exclusive) Seq(s"${ExclusiveMode.problem(name, settings.jvmUsesGpu)}.") else Nil
     Findings(problems = exclusive) ++ (Try {
-      val refusal = settings.rapidsRefusal(memory).orElse(settings.tooFull(memory, memory.usedBytes))
+      val refusal =
+        settings.rapidsRefusal(memory).orElse(settings.tooFull(memory, memory.usedBytes))
       refusal.foreach(why => throw new IllegalArgumentException(why))
       if (settings.mode != Mode.Enforce) settings.observedSplit(memory)
       else {
         val fixed = settings.split(memory)
         val split = if (settings.lends) fixed.lending else fixed
-        settings.rapidsSettings(split, memory) // It throws if the user's minimum rules the pool out.
+        settings.rapidsSettings(
+          split,
+          memory
+        ) // It throws if the user's minimum rules the pool out.
         split
       }
     } match {
-      case Success(_) if settings.mode == Mode.Off => noSplit("under mode=off the plugin does nothing")
+      case Success(_) if settings.mode == Mode.Off =>
+        noSplit("under mode=off the plugin does nothing")
       case Success(split) =>
         val free = s"${mib(memory.freeBytes)} of ${mib(memory.totalBytes)} MiB free"
         val problems = checks.noLeaseFits(split, name).toList ++ checks.contexts(split, name)

@@ -26,7 +26,9 @@ private[doctor] object PropertiesFile {
   )
 
   private val Visible = Seq(
-    Slip("it does not start with the key. Remove what precedes that", """^\s*+(--conf|export)\s+"""),
+    Slip(
+      "it does not start with the key. Remove what precedes that",
+      """^\s*+(--conf|export)\s+"""),
     Slip(
       "a comment follows the value. Give the comment its own line",
       """(?s)(?<=[^\s=:])\s++[#;]\s.*"""),

@@ -27,7 +27,9 @@ object SettingsFile {
   private val Submit = """(?m)^[ \t]*+(--conf\b|--master\b|(\$ )?+\S*spark-submit\b)""".r
   private val Property = """(?m)^[ \t]*+spark\.""".r
 
-  private val Options = Map("--master" -> "spark.master", "--executor-cores" -> "spark.executor.cores")
+  private val Flags = Set("--supervise", "--verbose", "-v")
+  private val Options =
+    Map("--master" -> "spark.master", "--executor-cores" -> "spark.executor.cores")
 
   /** The settings, or why the file holds none that can be told. */
   def parse(bytes: Array[Byte]): Either[String, SettingsFile] = {
@@ -39,10 +41,13 @@ object SettingsFile {
     }
     val text = new String(bytes, charset)
     val plain = text.replaceAll("[\\x{FEFF}\\x{200B}]", "").replaceAll("[\\xA0\\x{202F}]", " ")
-    val command = plain.replaceAll("""(?m)^[ \t]*+#.*+""", "").replaceAll("""\\[ \t]*+(\r\n?|\n|\z)""", " ")
+    // Comments, and the fences that come along from a web page.
+    val bare = plain.replaceAll("""(?m)^[ \t]*+(#|//|```).*+""", "")
+    val command = bare.replaceAll("""\\[ \t]*+(\r\n?|\n|\z)""", " ")
     val parsed =
-      if (Json.findFirstIn(plain).isDefined) json(plain)
-      else if (Submit.findFirstIn(plain).isDefined && Property.findFirstIn(command).isEmpty) submit(command)
+      if (Json.findFirstIn(bare).isDefined) json(bare)
+      else if (Submit.findFirstIn(plain).isDefined && Property.findFirstIn(command).isEmpty)
+        submit(command)
       else {
         val encoding = "Spark finds no settings in the file, which is UTF-16. Save it as UTF-8."
         PropertiesFile.parse(text).map { file =>
@@ -53,7 +58,16 @@ object SettingsFile {
   }
 
   private def submit(command: String): Either[String, SettingsFile] = {
-    val words = Shell.split(command).flatMap(w => if (w.startsWith("--")) w.split("=", 2).toSeq else Seq(w))
+    val all =
+      Shell.split(command).flatMap(w => if (w.startsWith("--")) w.split("=", 2).toSeq else Seq(w))
+    // What follows the application is its own.
+    val options = all.drop(all.indexWhere(_.endsWith("spark-submit")) + 1)
+    val words = ("" +: options)
+      .zip(options)
+      .takeWhile { case (before, word) =>
+        before.startsWith("-") && !Flags(before) || !Seq(".py", ".jar", ".R").exists(word.endsWith)
+      }
+      .map(_._2)
     val pairs = words.zip(words.drop(1)).collect {
       case ("--conf" | "-c", pair) => pair.split("=", 2).toSeq
       case (option, value) if Options.contains(option) => Seq(Options(option), value)
@@ -67,22 +81,37 @@ object SettingsFile {
 
   private def json(text: String): Either[String, SettingsFile] =
     try {
-      val root = new ObjectMapper().enable(DeserializationFeature.FAIL_ON_TRAILING_TOKENS).readTree(text)
+      val root =
+        new ObjectMapper().enable(DeserializationFeature.FAIL_ON_TRAILING_TOKENS).readTree(text)
       // EMR on EC2 capitalises its keys, and EMR Serverless and EMR on EKS do not.
-      val classified = Seq("Classification" -> "Properties", "classification" -> "properties").flatMap {
-        case (kind, properties) =>
-          root.findParents(kind).asScala.map(node => node.get(kind).asText -> node.path(properties))
-      }
+      val classified =
+        Seq("Classification" -> "Properties", "classification" -> "properties").flatMap {
+          case (kind, properties) =>
+            root
+              .findParents(kind)
+              .asScala
+              .map(node => node.get(kind).asText -> node.path(properties))
+        }
       if (classified.nonEmpty) {
         val pairs = classified.filter(_._1 == "spark-defaults").flatMap(c => fields(c._2))
         Right(of("EMR's classification JSON", ("spark.master" -> "yarn") +: pairs))
       } else if (Seq("spark_conf", "spark_version").exists(root.findValue(_) != null))
-        Right(of("Databricks's cluster JSON", fields(root.findPath("spark_conf"))))
+        Right(databricks(root.findValues("spark_conf").asScala.toList))
       else Left("the file is JSON, but has neither a Classification nor a spark_conf")
     } catch {
       case e: JsonProcessingException =>
-        Left(s"the file is not valid JSON${Option(e.getLocation).fold("")(l => s" at line ${l.getLineNr}")}")
+        Left(s"the file is not valid JSON${Option(e.getLocation).fold("")(l =>
+            s" at line ${l.getLineNr}")}")
     }
+
+  /** A job can have several clusters. */
+  private def databricks(confs: Seq[JsonNode]): SettingsFile = {
+    val chosen = confs.indexWhere(_.has("spark.plugins")).max(0)
+    val file = of("Databricks's cluster JSON", confs.lift(chosen).toList.flatMap(fields))
+    val note =
+      s"Only number ${chosen + 1} of the file's ${confs.size} spark_conf objects is checked."
+    if (confs.size < 2) file else file.copy(notes = note +: file.notes)
+  }
 
   private def fields(node: JsonNode): Seq[(String, String)] =
     node.fieldNames.asScala.toList.map(key => key -> node.get(key).asText)

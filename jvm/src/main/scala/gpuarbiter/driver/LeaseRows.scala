@@ -33,7 +33,8 @@ private[driver] final class LeaseRows(
   private def row(name: String, s: LeaseStats): Report.Lease = {
     // A tenth over the need, rounded up to 64 MiB, unless a block has run out in as much.
     val neededMb = mib(s.neededBytes + MiB - 1)
-    val known = neededMb > 0 && name != Tally.OtherNames && (s.ranOut == 0 || s.neededBytes > s.ranOutBytes)
+    val known =
+      neededMb > 0 && name != Tally.OtherNames && (s.ranOut == 0 || s.neededBytes > s.ranOutBytes)
     val suggestedMb = if (known) Some((neededMb * 11 + 639) / 640 * 64) else None
     val note =
       if (!known && s.ranOut > 0) Some("A block ran out, so its need is unknown.")

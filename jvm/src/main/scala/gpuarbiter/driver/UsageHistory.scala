@@ -29,7 +29,8 @@ private[driver] final class UsageHistory(observing: Boolean) {
   def record(state: State, nowMs: Long): Unit = synchronized {
     val key = (state.executorId, state.gpuUuid)
     import state.snapshot
-    val now = Timeline.Moment(Use.of(snapshot), snapshot.waiters.size, snapshot.counters.preemptions)
+    val now =
+      Timeline.Moment(Use.of(snapshot), snapshot.waiters.size, snapshot.counters.preemptions)
     waiting -= state.executorId
     val kept = state.copy(newLeaseStats = Map.empty)
     entries(key) = entries.get(key) match {
@@ -89,14 +90,23 @@ private[driver] final class UsageHistory(observing: Boolean) {
     report(nowMs, gpus, omitted + rest.size, withEnded = true)
   }
 
-  private def report(nowMs: Long, gpus: Seq[Report.Gpu], omittedGpus: Int, withEnded: Boolean): Report = {
+  private def report(
+      nowMs: Long,
+      gpus: Seq[Report.Gpu],
+      omittedGpus: Int,
+      withEnded: Boolean): Report = {
     val (stats, splits, awaiting) = synchronized {
       (tally.toMap, entries.values.toList.map(_.state.snapshot.split), waiting.values.toList)
     }
     val leases = new LeaseRows(stats, splits.sortBy(-_.budgetBytes).headOption, observing)
     val executors = awaiting.filter(_.endedMs.isEmpty || withEnded).map { w =>
       val waitS = (w.endedMs.getOrElse(nowMs) - w.sinceMs) / 1e3
-      Report.WaitingExecutor(w.message.executorId, w.message.host, w.message.why, waitS, w.endedMs.isDefined)
+      Report.WaitingExecutor(
+        w.message.executorId,
+        w.message.host,
+        w.message.why,
+        waitS,
+        w.endedMs.isDefined)
     }
     val c = counters
     val totals =

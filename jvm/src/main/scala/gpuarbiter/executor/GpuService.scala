@@ -103,7 +103,15 @@ private[executor] final class GpuService(
     def when = if (arbiter.read(_.leasesAtStart(info.stage))) "atStart" else "onUse"
     val auto = if (automatic) Some(when) else None
     val visible = sys.env.get(Cuda.Visible)
-    Protocol.ticket(server.port, token, gpu.uuid, gpu.ordinal, visible, observing, auto, info.barrierTasks)
+    Protocol.ticket(
+      server.port,
+      token,
+      gpu.uuid,
+      gpu.ordinal,
+      visible,
+      observing,
+      auto,
+      info.barrierTasks)
   }
 
   def waitingTasks: Seq[Long] =

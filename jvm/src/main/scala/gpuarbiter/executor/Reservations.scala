@@ -151,7 +151,9 @@ private object Reservations {
         val why =
           if (crumbs) Some(s"No lease would fit in the ${mib(roomBytes)} MiB that are left.")
           else settings.tooFull(card, strangerBytes)
-        why.map(refusal).toLeft(GpuBudget(gpu.copy(atStart = card), split, strangerBytes, peerBytes))
+        why
+          .map(refusal)
+          .toLeft(GpuBudget(gpu.copy(atStart = card), split, strangerBytes, peerBytes))
       } catch { case e: IllegalArgumentException => Left(refusal(e.getMessage)) }
 
     private def refusal(why: String): String = {

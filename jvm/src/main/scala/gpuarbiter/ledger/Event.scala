@@ -32,6 +32,9 @@ object Size {
 
   /** What an automatic lease needs to start, or to allocate `moreBytes` beside its live arrays. */
   final case class Auto(library: Library, moreBytes: Long = 0) extends Size(false)
+
+  /** PyTorch has met its estimate. If the task is not to run again, the request gets nothing more. */
+  val RanOut: Size = Auto(Library.CannotAsk, 1)
 }
 
 /** The kind of library for which an automatic lease asks. */

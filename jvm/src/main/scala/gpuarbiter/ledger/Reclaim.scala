@@ -41,7 +41,8 @@ private[ledger] object Reclaim {
     w.automaticFor.fold[Release](Release.Never) { task =>
       val siblingWaits = state.waiting.exists(r => r.task == task && r.worker != w)
       val quiet = state.elapsedMs(w.activeMs) >= state.timing.quietMs
-      if (siblingWaits && quiet || w.ancestors.nonEmpty && w.task.isEmpty) Release.Now
+      if (siblingWaits && (quiet || task.barrier) || w.ancestors.nonEmpty && w.task.isEmpty)
+        Release.Now
       else if (siblingWaits || !w.uncapped && !task.barrier) Release.AtRest
       else Release.Never
     }

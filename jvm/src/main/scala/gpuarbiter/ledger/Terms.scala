@@ -132,7 +132,8 @@ private[ledger] final class Terms(capacity: Capacity, request: Request) {
     if (wantedBytes <= 0) 0 else wantedBytes.min(roomBytes - leaseBytes - takenBytes).max(0)
 
   private val othersBesideBytes =
-    if (state.observing || upTo(0)(others.cappedBytes) == others.cappedBytes) others.cappedBytes else 0
+    if (state.observing || upTo(0)(others.cappedBytes) == others.cappedBytes) others.cappedBytes
+    else 0
 
   /** What the cap allows beyond the leases: others' arrays, and cache that cannot be freed. */
   val besideBytes: Long = othersBesideBytes + upTo(othersBesideBytes)(ask.pinnedBytes)

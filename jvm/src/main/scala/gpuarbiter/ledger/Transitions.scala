@@ -34,7 +34,8 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         if (!worker.warm) takeOverEarlierUse(worker, taskId, ask, usage)
         if (!worker.lastAskId.contains(ask.id)) enqueue(worker, taskId, ask, usage)
       case report: Reported => state.workers.get(report.pid).foreach(hear(_, report))
-      case Surveyed(leases, pid) => leases.foreach { case (name, stats) => hearPeak(pid, name, stats) }
+      case Surveyed(leases, pid) =>
+        leases.foreach { case (name, stats) => hearPeak(pid, name, stats) }
       case Used(pid, bytes) =>
         state.workers.get(pid).flatMap(_.automaticFor).foreach(hearUse(_, bytes))
       case WorkerUsedCpu(pid) =>
@@ -151,14 +152,20 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
         if (state.observing) grant(new Capacity(state), request)
         else if (task.killed) cancel(worker, "its task was killed")
         else screen(new Capacity(state), request)
+        if (ask.size == Size.RanOut) runAgainWithMore(task)
     }
   }
 
-  /** A barrier task can neither be preempted nor run again, so its automatic lease starts as "all". */
+  /**
+   * A barrier task can neither be preempted nor run again, so its automatic lease starts as "all".
+   * Where the task has several processes on the GPU, those that can grow do that instead.
+   */
   private def requestFor(worker: Worker, task: Task, ask: Ask): Request = ask.size match {
     case Size.Auto(library, _) =>
       if (library != Library.Unseen) endMeasuring(worker, task.stage)
-      val whole = task.barrier && worker.grantBytes == 0 && !state.observing
+      val shared = state.workers.values.exists(w => w != worker && w.task.contains(task) && w.warm)
+      val whole = task.barrier && worker.grantBytes == 0 && !state.observing &&
+        !(shared && library == Library.Asks)
       new Request(worker, task, if (whole) ask.copy(size = Size.All) else ask, state.nowMs, true)
     case _ => new Request(worker, task, ask, state.nowMs, automatic = false)
   }
@@ -274,7 +281,11 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     close(request)
     if (refusal != Refusal.Cancelled) {
       request.task.atLimit = true
-      outbox.countMishap(request.ask.name, LeaseStats(refusals = 1), Some(request.task.info.stage), message)
+      outbox.countMishap(
+        request.ask.name,
+        LeaseStats(refusals = 1),
+        Some(request.task.info.stage),
+        message)
     }
     outbox.decide(Refuse(request.worker.pid, request.ask.id, refusal, message))
   }
@@ -400,6 +411,7 @@ private[ledger] final class Transitions(state: LedgerState, outbox: Outbox, plac
     val unasked = state.autoLease && task.askedBytes == 0 && !task.leasedAtStart
     val helps = (task.automatic || unasked) && !task.atLimit && !state.observing
     if (helps && task.canRunAgain && !state.doomed(task)) {
+      task.failed = true
       state.ranOutMs = state.nowMs
       task.stage.leasesAtStart ||= unasked
       planRestart(task, Estimate.afterRunningOut(task))

@@ -58,11 +58,13 @@ final class PoolSizing(conf: Map[String, String]) {
       val leastFraction = usersLeastFraction.getOrElse(DefaultLeastFraction)
       val leastBytes = aligned((leastFraction * card.usableBytes).toLong)
       val bytes = wantedBytes(card, contextBytes)
-      val pool = s"$wantedFraction x (${mib(card.freeBytes)} free - ${mib(contextBytes)} context - " +
-        s"${mib(reserveBytes)} reserve) = ${mib(bytes)} MiB"
+      val pool =
+        s"$wantedFraction x (${mib(card.freeBytes)} free - ${mib(contextBytes)} context - " +
+          s"${mib(reserveBytes)} reserve) = ${mib(bytes)} MiB"
       val most = s"its maximum of ${mib(mostBytes(card))} MiB (maxAllocFraction is $mostFraction)"
       if (bytes < leastBytes)
-        Some(s"$pool is under its minimum of ${mib(leastBytes)} MiB (minAllocFraction is $leastFraction)")
+        Some(
+          s"$pool is under its minimum of ${mib(leastBytes)} MiB (minAllocFraction is $leastFraction)")
       else if (bytes > mostBytes(card)) Some(s"$pool is over $most")
       else if (reserveBytes >= mostBytes(card))
         Some(s"its reserve of ${mib(reserveBytes)} MiB is not under $most")

@@ -81,7 +81,8 @@ final class Rapids(conf: Map[String, String]) {
   def floors(poolBytes: Long, leastBytes: Option[Long]): Floors = {
     val batch = wholeMiB(batchBytes.toOption.flatten.getOrElse(DefaultBatchBytes))
     val half = wholeMiB(poolBytes / 2)
-    val least = wholeMiB(leastBytes.getOrElse((batch + 512 * MiB).min(half))).max(Split.LeastPoolBytes)
+    val least =
+      wholeMiB(leastBytes.getOrElse((batch + 512 * MiB).min(half))).max(Split.LeastPoolBytes)
     Floors(least, (4 * batch).min(half).max(least), half.max(least))
   }
 

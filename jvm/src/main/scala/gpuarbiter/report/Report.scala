@@ -19,7 +19,8 @@ final case class Report(
     leases: Seq[Report.Lease],
     gpus: Seq[Report.Gpu],
     omittedGpus: Int,
-    @JsonInclude(JsonInclude.Include.NON_EMPTY) @JsonSetter(nulls = Nulls.AS_EMPTY) waitingExecutors: Seq[Report.WaitingExecutor],
+    @JsonInclude(JsonInclude.Include.NON_EMPTY) @JsonSetter(nulls =
+      Nulls.AS_EMPTY) waitingExecutors: Seq[Report.WaitingExecutor],
     @JsonInclude(JsonInclude.Include.NON_EMPTY) advice: Option[String]) {
 
   def json: JsonNode = Report.mapper.valueToTree[JsonNode](this)
@@ -66,7 +67,12 @@ object Report {
   }
 
   /** One that has not started, for want of room on its GPU. */
-  final case class WaitingExecutor(executorId: String, host: String, why: String, waitS: Double, ended: Boolean)
+  final case class WaitingExecutor(
+      executorId: String,
+      host: String,
+      why: String,
+      waitS: Double,
+      ended: Boolean)
 
   /** One executor's part of one GPU. */
   final case class Gpu(

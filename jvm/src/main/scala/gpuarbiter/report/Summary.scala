@@ -26,6 +26,7 @@ object Summary {
     }
     val more = if (rest.isEmpty) Nil else Seq(s"and ${rest.size} names with smaller peaks")
     val heading = if (report.observing) s"$Observing ${totals(report)}" else totals(report)
-    (s"GPU leases of this application. $heading" +: (leases ++ more ++ report.advice)).mkString("\n  ")
+    (s"GPU leases of this application. $heading" +: (leases ++ more ++ report.advice))
+      .mkString("\n  ")
   }
 }

@@ -72,6 +72,7 @@ object Protocol {
       case "share" => Size.Share
       case "grow" => Size.Auto(Library.Asks, number("more"))
       case "estimate" => Size.Auto(Library.CannotAsk)
+      case "ranOut" => Size.RanOut
       case "auto" => Size.Auto(Library.Unseen)
       case _ => Size.Exactly(number("size", min = 1))
     }
@@ -96,10 +97,18 @@ object Protocol {
       case "report" =>
         ReportMessage(optional("token")(text), usage, flag("waiting"), flag("parked"))
       case "peak" =>
-        PeakMessage(leaseName, LeaseStats(number("blocks"), number("asked"), number("peak"), neededBytes = number("needed")))
+        PeakMessage(
+          leaseName,
+          LeaseStats(
+            number("blocks"),
+            number("asked"),
+            number("peak"),
+            neededBytes = number("needed")))
       case "failed" =>
         val latest = Some(Mishap(None, text("error")))
-        PeakMessage(leaseName, LeaseStats(ranOut = 1, ranOutBytes = number("size"), latest = latest))
+        PeakMessage(
+          leaseName,
+          LeaseStats(ranOut = 1, ranOutBytes = number("size"), latest = latest))
       case "surveyed" =>
         SurveyedMessage(number("least"), number("held"), number("live"), number("peak"))
       case "used" => UsedMessage(number("bytes"))

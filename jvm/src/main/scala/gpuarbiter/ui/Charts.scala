@@ -67,14 +67,24 @@ private[ui] object Charts {
   private def contention(timeline: Timeline): Seq[Node] = {
     val most = timeline.waiters.fold(1)(_ max _)
     val bars = timeline.waiters.zipWithIndex.filter(_._1 > 0).map { case (count, x) =>
-      <rect x={s"$x"} y={s"${most - count}"} width="1" height={s"$count"} fill="#cc79a7"><title>{s"$count waiting"}</title></rect>
+      <rect x={s"$x"} y={s"${most - count}"} width="1" height={s"$count"} fill="#cc79a7"><title>{
+        s"$count waiting"
+      }</title></rect>
     }
     val marks = timeline.preemptions.zipWithIndex.filter(_._1 > 0).map { case (count, x) =>
-      <rect x={s"$x.3"} width="0.4" height={s"$most"} fill="#000"><title>{s"$count preempted"}</title></rect>
+      <rect x={s"$x.3"} width="0.4" height={s"$most"} fill="#000"><title>{
+        s"$count preempted"
+      }</title></rect>
     }
-    val key = <div class="small">{s"Pink: requests that waited, up to $most at once. Black: preemptions."}</div>
+    val key = <div class="small">{
+      s"Pink: requests that waited, up to $most at once. Black: preemptions."
+    }</div>
     if (bars.isEmpty && marks.isEmpty) Nil
-    else Seq(canvas("Waiters and preemptions", 24, timeline.steps.size.toLong, most.toLong)(bars ++ marks), key)
+    else
+      Seq(
+        canvas("Waiters and preemptions", 24, timeline.steps.size.toLong, most.toLong)(
+          bars ++ marks),
+        key)
   }
 
   private def canvas(label: String, height: Int, columns: Long, rows: Long)(shapes: Seq[Node]) =

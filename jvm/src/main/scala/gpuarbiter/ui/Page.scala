@@ -20,7 +20,9 @@ final class Page(report: Report, root: String) {
   def render(page: Option[String]): Seq[Node] = {
     val pages = report.gpus.zipWithIndex.grouped(GpusPerPage).toVector
     val number = page.flatMap(p => Try(p.toInt).toOption).getOrElse(1).min(pages.size).max(1)
-    val gpus = pages.lift(number - 1).fold(note("No executor has reported a GPU."))(_.flatMap((gpu _).tupled))
+    val gpus = pages
+      .lift(number - 1)
+      .fold(note("No executor has reported a GPU."))(_.flatMap((gpu _).tupled))
     note(s"As of ${Charts.time(report.timeMs)}. ${Summary.totals(report)}") ++
       observing ++ mishaps ++ waitingExecutors ++ overview ++ pager(number, pages.size) ++ gpus ++
       omitted(report.omittedGpus, "GPUs") ++ leases
@@ -32,11 +34,27 @@ final class Page(report: Report, root: String) {
 
   /** First on the page, since whoever opens it after a failure has come for these. */
   private def mishaps: Seq[Node] = {
-    val headings = Seq("Name", "Refused", "Ran out", "Overran", "Preempted", "Run again", "Stage", "Latest error")
+    val headings = Seq(
+      "Name",
+      "Refused",
+      "Ran out",
+      "Overran",
+      "Preempted",
+      "Run again",
+      "Stage",
+      "Latest error")
     val (shown, rest) = report.leases.filter(_.error.isDefined).splitAt(MaxMishaps)
     section("What has gone wrong")(table("mishaps", headings: _*)(shown.map { l =>
       val where = l.errorStageId.fold[Node](Text(""))(stage(_, l.errorStageAttempt.getOrElse(0)))
-      Seq[Any](l.name, l.refusals, l.ranOut, l.overruns, l.preemptions, l.reruns, where, l.error.mkString)
+      Seq[Any](
+        l.name,
+        l.refusals,
+        l.ranOut,
+        l.overruns,
+        l.preemptions,
+        l.reruns,
+        where,
+        l.error.mkString)
     })) ++ omitted(rest.size, "names with errors")
   }
 
@@ -47,12 +65,32 @@ final class Page(report: Report, root: String) {
       }))
 
   private def overview: Seq[Node] = {
-    val headings = Seq("Executor", "Host", "GPU", "Budget (MiB)", "Leases (MiB)", "Kept (MiB)", "Strangers (MiB)", "Free (MiB)", "Waiters", "Longest wait (s)", "Preemptions")
+    val headings = Seq(
+      "Executor",
+      "Host",
+      "GPU",
+      "Budget (MiB)",
+      "Leases (MiB)",
+      "Kept (MiB)",
+      "Strangers (MiB)",
+      "Free (MiB)",
+      "Waiters",
+      "Longest wait (s)",
+      "Preemptions")
     val rows = report.gpus.zipWithIndex.map { case (g, n) =>
       val label = g.executorId + (if (g.ended) " (ended)" else "")
       val link = <a href={s"$root/gpu-memory/?page=${n / GpusPerPage + 1}#gpu-$n"}>{label}</a>
-      val waits = Seq[Any](g.waiters.size + g.omittedWaiters, g.waiters.map(_.waitS).fold(0.0)(_ max _))
-      Seq[Any](link, g.host, g.name, g.budgetMb, g.use.leases, g.use.kept, g.use.strangers, g.use.free) ++
+      val waits =
+        Seq[Any](g.waiters.size + g.omittedWaiters, g.waiters.map(_.waitS).fold(0.0)(_ max _))
+      Seq[Any](
+        link,
+        g.host,
+        g.name,
+        g.budgetMb,
+        g.use.leases,
+        g.use.kept,
+        g.use.strangers,
+        g.use.free) ++
         waits :+ g.timeline.toList.flatMap(_.preemptions).sum
     }
     if (rows.size < ManyGpus) Nil else section("GPUs")(table("gpus", headings: _*)(rows))
@@ -102,9 +140,17 @@ final class Page(report: Report, root: String) {
 
   private def leases: Seq[Node] = {
     val rows = report.leases.map { l =>
-      Seq[Any](l.name, l.blocks, l.askedMb, l.peakMb, l.waitS, l.suggestedMb.mkString, l.note.mkString)
+      Seq[Any](
+        l.name,
+        l.blocks,
+        l.askedMb,
+        l.peakMb,
+        l.waitS,
+        l.suggestedMb.mkString,
+        l.note.mkString)
     }
-    val headings = Seq("Name", "Blocks", "Asked (MiB)", "Peak (MiB)", "Waited (s)", "Suggested mb", "Note")
+    val headings =
+      Seq("Name", "Blocks", "Asked (MiB)", "Peak (MiB)", "Waited (s)", "Suggested mb", "Note")
     <h4>Leases</h4> +: (if (rows.isEmpty) note("No block has ended.")
                         else table("leases", headings: _*)(rows))
   }

@@ -104,7 +104,8 @@ class SettingsSuite extends TimedSuite {
         .rapidsSettings(settings().split(t4), t4)
         .keySet == Set(Rapids.PythonPooling))
     assert(problem(Rapids.PythonPooling -> "true").contains("pool outside any lease"))
-    assert(problem(Rapids.Reserve -> "lots").startsWith(s"RAPIDS cannot read ${Rapids.Reserve}=lots."))
+    assert(
+      problem(Rapids.Reserve -> "lots").startsWith(s"RAPIDS cannot read ${Rapids.Reserve}=lots."))
     assert(problem("jvmPool" -> "0").contains("pool=NONE"))
     assert(
       refusal("jvmPool" -> "2g", Rapids.MinAllocFraction -> "0.2")

@@ -70,7 +70,7 @@ class SettingsFileSuite extends TimedSuite {
     "pasted options" -> "--conf spark.a=x,y \\\n--conf spark.b=.5\n",
     "options on one line, in quotes" -> """--conf "spark.a=x,y" --conf=spark.b='.5' --jars a.jar""",
     "a whole script, saved on Windows" -> (s"$bom#!/bin/sh\r\n# --conf spark.c=1\r\n" +
-      "/opt/spark/bin/spark-submit \\ \r\n  -c spark.a=x,y \\\r\n  --conf \\\r\n  spark.b=.5 job.py\r\n"),
+      "/opt/spark/bin/spark-submit \\ \r\n  -c spark.a=x,y \\\r\n  --conf \\\r\n  spark.b=.5 job.py --conf model.yaml\r\n"),
     "Databricks's JSON" -> s"""$bom {"spark_version": "17", "spark_conf": {"spark.a": "x,y", "spark.b": ".5"}}""",
     "a Databricks job" -> """{"new_cluster": {"spark_conf": {"spark.a": "x,y", "spark.b": ".5"}}}"""
   )
@@ -80,11 +80,22 @@ class SettingsFileSuite extends TimedSuite {
     assert(file.settings == meant && file.problems.isEmpty && file.form.isDefined)
   }
 
+  test("of a Databricks job's clusters, the one with plugins is checked, and a note says so") {
+    val file =
+      parse("""[{"spark_conf": {"spark.a": "1"}}, {"spark_conf": {"spark.plugins": "p"}}]""")
+    assert(file.settings == Map("spark.plugins" -> "p") && file.notes.head.contains("number 2 of"))
+  }
+
   test("EMR's JSON gives its spark-defaults, on YARN") {
     val ours = """"spark-defaults", "Properties": {"spark.a": "x,y", "spark.b": ".5"}"""
-    val list = s"""[{"Classification": "yarn-site", "Properties": {"a": "b"}}, {"Classification": $ours}]"""
+    val list =
+      s"""[{"Classification": "yarn-site", "Properties": {"a": "b"}}, {"Classification": $ours}]"""
     val described = s"""{"Cluster": {"Configurations": $list}}"""
-    for (text <- Seq(list, described, list.toLowerCase(java.util.Locale.ROOT)))
+    for (text <- Seq(
+        list,
+        described,
+        s"```json\n// Ours\n$list\n```",
+        list.toLowerCase(java.util.Locale.ROOT)))
       assert(parse(text).settings == meant + ("spark.master" -> "yarn"))
   }
 

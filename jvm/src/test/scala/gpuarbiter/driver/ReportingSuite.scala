@@ -104,10 +104,13 @@ class ReportingSuite extends AnyFunSuite {
     val waiter = Snapshot.Waiter(13, "train", task, MiB, 0)
     for ((atMs, waiters, preemptions) <- Seq((0, 0, 0), (600, 3, 1), (700, 0, 3), (1600, 0, 3))) {
       val counters = Counters(preemptions = preemptions.toLong)
-      history.record(state(1, idle.copy(waiters = Seq.fill(waiters)(waiter), counters = counters)), atMs)
+      history.record(
+        state(1, idle.copy(waiters = Seq.fill(waiters)(waiter), counters = counters)),
+        atMs)
     }
     def timeline(atMs: Long) = history.overview(atMs, 1).gpus.head.timeline.get
-    assert(timeline(1600).waiters == Seq(0, 3, 0, 0) && timeline(1600).preemptions == Seq(0, 3, 0, 0))
+    assert(
+      timeline(1600).waiters == Seq(0, 3, 0, 0) && timeline(1600).preemptions == Seq(0, 3, 0, 0))
     assert(timeline(86400000).waiters.sum == 3 && timeline(86400000).preemptions.sum == 3)
     val page = new Page(history.overview(1600, 1), "").render(None).mkString
     assert(page.contains("<title>3 waiting</title>") && page.contains("<title>3 preempted</title>"))
@@ -119,7 +122,9 @@ class ReportingSuite extends AnyFunSuite {
     history.record(state(1, idle), 1000)
     history.end("2", 5000)
     val report = Report.parse(history.overview(9000, 1).json.toString)
-    assert(report.waitingExecutors == Seq(Report.WaitingExecutor("2", "host", "Held by <app>.", 5, true)))
+    assert(
+      report.waitingExecutors == Seq(
+        Report.WaitingExecutor("2", "host", "Held by <app>.", 5, true)))
     assert(new Page(report, "").render(None).mkString.contains("Held by &lt;app&gt;."))
     assert(history.status(9000).waitingExecutors.isEmpty)
   }

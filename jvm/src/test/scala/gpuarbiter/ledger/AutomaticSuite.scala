@@ -66,7 +66,8 @@ class AutomaticSuite extends TimedSuite {
     assert(s.inside(3) == 9400)
   }
 
-  test("a task that passes nine in ten takes the next peak at once, and past the claim the largest") {
+  test(
+    "a task that passes nine in ten takes the next peak at once, and past the claim the largest") {
     val s = busy(new Script)
     for ((mb, n) <- (Seq(4000, 800) ++ Seq.fill(28)(500)).zipWithIndex) {
       Seq.fill(2)(grow(s, n + 1, mb))
@@ -123,7 +124,8 @@ class AutomaticSuite extends TimedSuite {
     assert(s.preempted.isEmpty)
   }
 
-  test("a stage that uses the GPU unasked has its later tasks lease a quarter more than it showed") {
+  test(
+    "a stage that uses the GPU unasked has its later tasks lease a quarter more than it showed") {
     val s = new Script(autoLease = true).follow()
     s.start(1)
     s.unseenMb += 1 -> 3000

@@ -152,8 +152,9 @@ def test_without_its_folder_an_executor_carries_on_alone(sessions, start, node_d
 
 
 def test_a_start_that_fails_in_rapids_keeps_no_room(sessions, start, node_dir):
-    with pytest.raises(Exception, match="pool=odd is not supported"):
-        start(rapids=True, conf={"spark.rapids.memory.gpu.pool": "odd"})
+    with pytest.raises(Exception, match="more than the maximum"):
+        start(rapids=True, conf={"spark.rapids.memory.gpu.maxAllocFraction": "0.5"})
+    assert "is likely to exit. RAPIDS would refuse to start" in sessions.log()
     sessions.reset(cards=[exact_card()])
     assert gpu_status(start()).budget_mb == 14972
 

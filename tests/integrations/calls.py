@@ -18,6 +18,7 @@ def record(call, **facts):
     facts |= {"call": call, "pid": os.getpid(), "lease": lease.name if lease else None}
     if lease:
         facts |= {"mb": lease.mb, "lease_device": lease.device, "enforced": lease.enforced}
+        facts["lease_uuid"] = lease.uuid
     with open(os.environ[VARIABLE], "a") as log:
         log.write(json.dumps(facts) + "\n")
 

@@ -16,7 +16,7 @@ ROWS = 40
 
 
 class Lab:
-    def __init__(self, sessions, folder, slots, *, cards=1, reuse=True, conf=None, **settings):
+    def __init__(self, sessions, folder, slots, *, cards=1, reuse=True, **settings):
         self.host = sessions.host
         self.log = folder / "calls"
         self.log.touch()
@@ -26,9 +26,10 @@ class Lab:
             "spark.python.daemon.module": "integrations.daemon",
             "spark.python.worker.reuse": str(reuse).lower(),
             "spark.sql.execution.arrow.maxRecordsPerBatch": "10",
-        } | (conf or {})
+        }
+        master = f"local[{slots}]" if isinstance(slots, int) else slots
         sessions.reset(cards=[Card(total_mb=CARD_MB, reserved_mb=0)] * cards)
-        self.spark = sessions.start(f"local[{slots}]", conf=conf, headroom="0", **settings)
+        self.spark = sessions.start(master, conf=conf, headroom="0", **settings)
 
     def calls(self, call=None):
         return calls.read(self.log, call)

@@ -4,6 +4,7 @@ Neither can start on the simulated card. These tests run their real Python code,
 are two GPUs, and read the options that it hands to its native runtime.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -15,6 +16,7 @@ import pytest
 from gpu_arbiter import LeaseTooLargeError, gpu_lease
 from integrations.lab import run_example
 from integrations.tensors import allocate, refused
+from support.sessions import run_tasks
 
 TOTAL_MB = 14972
 
@@ -194,3 +196,16 @@ def test_the_example_on_the_cpu(sessions, library):
     sessions.start()
     rows = run_example(f"{library}_udf.py")["rows"]
     assert [(row.value, library in row.capped) for row in rows] == [(n, True) for n in range(4)]
+
+
+@each_library
+@pytest.mark.parametrize("edited", [False, True])
+def test_an_automatic_lease_gives_it_a_slots_share(sessions, library, edited):
+    def task(_):
+        start = {"jax": start_jax, "tensorflow": start_tensorflow}[library]
+        with gpu_lease("auto") if edited else contextlib.nullcontext():
+            return start(None)
+
+    spark = sessions.start(autoLease=str(not edited))
+    (mb,) = run_tasks(spark, 1, task)
+    assert abs(mb - ((TOTAL_MB - 512) // 2 - 600)) <= 2

@@ -7,9 +7,9 @@ import pytest
 from pyspark.ml.functions import array_to_vector
 from xgboost.spark import SparkXGBRegressor, SparkXGBRegressorModel
 
-from gpu_arbiter import xgboost
-from hosts.cluster import assigning
+from gpu_arbiter import status, xgboost
 from integrations.lab import ROWS, run_example
+from support.work import eventually
 
 
 def points(lab, partitions=1):
@@ -37,22 +37,16 @@ def no_cudf(lab):
 
 def test_two_workers_on_an_executor_that_chose_one_of_two_gpus_are_refused(lab):
     xgboost.enable()
-    with pytest.raises(Exception, match="NoGpuError: .*num_workers=1.*spark.driver.resource.gpu"):
+    with pytest.raises(Exception, match="NoGpuError: .*num_workers=1.*local-cluster"):
         regressor(device="cuda", num_workers=2).fit(points(lab, 2))
 
 
-def test_with_that_remedy_each_has_its_own(labs, tmp_path):
-    script = assigning(tmp_path, ["0", "1"], None, None)[
-        "spark.worker.resource.gpu.discoveryScript"
-    ]
-    conf = {
-        "spark.driver.resource.gpu.amount": "2",
-        "spark.driver.resource.gpu.discoveryScript": script,
-    }
-    lab = labs(3, cards=2, reuse=False, conf=conf)
+def test_with_that_remedy_each_has_its_own(labs):
+    lab = labs("local-cluster[2,1,1024]", cards=2, reuse=False)
+    eventually(lambda: len(status(lab.spark).gpus) == 2, 120)
     xgboost.enable()
     regressor(device="cuda", num_workers=2).fit(points(lab, 2))
-    assert sorted(call["device"] for call in lab.calls("train")) == ["cuda:0", "cuda:1"]
+    assert {call["lease_uuid"] for call in lab.calls("train")} == {lab.host.uuid(n) for n in (0, 1)}
 
 
 def test_a_fit_and_a_loaded_models_transform_wait_for_leases(lab, tmp_path):

@@ -1,6 +1,7 @@
 """What an engineer finds after a job has died: in `status`, the tab and the History Server."""
 
 import re
+import time
 
 import pytest
 from reading import cells, fetch, history_server
@@ -147,3 +148,12 @@ def test_an_executor_waits_rather_than_take_a_tiny_pool_for_life(sessions):
         assert "Executor 0 on" in str(status(spark)) and not status(spark).gpus
     (gpu,) = eventually(lambda: status(spark).gpus)
     assert gpu.jvm_pool_mb == 6930 and not status(spark).waiting_executors
+
+
+def test_a_stranger_is_shown_only_once_it_has_lasted(sessions):
+    spark = sessions.start()
+    run_tasks(spark, 1, lambda _: None)
+    before = time.monotonic()
+    with sessions.host.stranger(3000):
+        eventually(lambda: status(spark).gpus[0].stranger_mb == 3000)
+        assert time.monotonic() - before > 1

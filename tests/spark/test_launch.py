@@ -97,7 +97,7 @@ def test_a_client_of_another_protocol_version_is_refused(sessions):
         with gpu_lease(100):
             pass
 
-    with pytest.raises(Exception, match="Unavailable.* speaks protocol 4, but the jar speaks 3"):
+    with pytest.raises(Exception, match="Unavailable.* speaks protocol 5, but the jar speaks 4"):
         run_tasks(sessions.start(), 1, task)
 
 

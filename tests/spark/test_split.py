@@ -109,7 +109,7 @@ def test_a_tiny_card_with_an_old_driver_starts_and_warns(sessions):
     spark = sessions.start(rapids=True)
     assert spark.range(3).count() == 3
     sessions.wait_for_log("WARN DriverSide: No lease fits on the local executor (GeForce GTX 1050)")
-    assert "set spark.gpuArbiter.jvmPool=158m" in sessions.log()
+    assert "less for spark.gpuArbiter.jvmPool or spark.gpuArbiter.headroom" in sessions.log()
 
 
 def test_etl_and_then_training_need_one_setting(sessions):

@@ -129,8 +129,8 @@ final case class Split(
     if (poolBytes >= leastBytes && jvmFloorBytes > poolBytes) poolOf(poolBytes)
     else {
       val smaller = Seq(
-        "the RAPIDS pool" -> (pooled && jvmFloorBytes > leastBytes),
-        "spark.gpuArbiter.jvmPool" -> (!pooled && jvmFloorBytes > 0),
+        (if (sizingKeys.isEmpty) "spark.gpuArbiter.jvmPool" else "the RAPIDS pool") ->
+          (jvmFloorBytes > leastBytes),
         "spark.gpuArbiter.headroom" -> (headroomBytes > 0),
         "spark.gpuArbiter.contextSize" -> (contextBytes > 0)
       ).collect { case (what, true) => what }
@@ -140,10 +140,11 @@ final case class Split(
     }
   }
 
+  private def sizingKeys = Some(jvm).collect { case JvmUse.UserSized(keys) => keys }.getOrElse(Nil)
+
   /** The settings that give the JVM that much. RAPIDS's own keys would refuse a small pool. */
-  def poolOf(bytes: Long): String = {
-    val sizing = Some(jvm).collect { case JvmUse.UserSized(keys) => keys }.getOrElse(Nil)
-    val keys = sizing ++ leastPool.filter(pooled && !lends && _._2 > bytes).map(_._1)
+  private def poolOf(bytes: Long): String = {
+    val keys = sizingKeys ++ leastPool.filter(pooled && !lends && _._2 > bytes).map(_._1)
     (if (keys.isEmpty) "" else s"remove ${keys.mkString(" and ")} and ") +
       s"set spark.gpuArbiter.jvmPool=${mib(bytes)}m"
   }

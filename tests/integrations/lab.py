@@ -16,7 +16,7 @@ ROWS = 40
 
 
 class Lab:
-    def __init__(self, sessions, folder, slots, *, cards=1, reuse=True, **settings):
+    def __init__(self, sessions, folder, slots, *, cards=1, reuse=True, conf=None, **settings):
         self.host = sessions.host
         self.log = folder / "calls"
         self.log.touch()
@@ -26,6 +26,7 @@ class Lab:
             "spark.python.daemon.module": "integrations.daemon",
             "spark.python.worker.reuse": str(reuse).lower(),
             "spark.sql.execution.arrow.maxRecordsPerBatch": "10",
+            **(conf or {}),
         }
         master = f"local[{slots}]" if isinstance(slots, int) else slots
         sessions.reset(cards=[Card(total_mb=CARD_MB, reserved_mb=0)] * cards)

@@ -8,6 +8,7 @@ from pyspark.ml.functions import array_to_vector
 from xgboost.spark import SparkXGBRegressor, SparkXGBRegressorModel
 
 from gpu_arbiter import status, xgboost
+from hosts.cluster import assigning
 from integrations.lab import ROWS, run_example
 from support.work import eventually
 
@@ -41,8 +42,9 @@ def test_two_workers_on_an_executor_that_chose_one_of_two_gpus_are_refused(lab):
         regressor(device="cuda", num_workers=2).fit(points(lab, 2))
 
 
-def test_with_that_remedy_each_has_its_own(labs):
-    lab = labs("local-cluster[2,1,1024]", cards=2, reuse=False)
+def test_with_that_remedy_each_has_its_own(labs, tmp_path):
+    conf = {**assigning(tmp_path, ["0", "1"], 1, 1), "spark.executor.cores": "1"}
+    lab = labs("local-cluster[1,2,2048]", cards=2, reuse=False, conf=conf)
     eventually(lambda: len(status(lab.spark).gpus) == 2, 120)
     xgboost.enable()
     regressor(device="cuda", num_workers=2).fit(points(lab, 2))

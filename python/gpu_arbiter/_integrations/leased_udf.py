@@ -128,9 +128,9 @@ class LeasedClosure(abc.ABC):
         if ticket and ticket.uuid and ticket.ordinal is None and (ticket.ranks or 0) > 1:
             raise NoGpuError(
                 f"{self.name} has {ticket.ranks} workers on one executor, which uses only one of "
-                "its host's GPUs, and NCCL needs one for each. Set num_workers=1, or run an "
-                "executor for each GPU: local mode has only one, so use a standalone worker or a "
-                f"master such as local-cluster[{ticket.ranks},1,4096]."
+                "its host's GPUs, and NCCL needs one for each. Set num_workers=1, or have Spark "
+                "assign the GPUs with spark.executor.resource.gpu.amount=1. Local mode assigns "
+                "none, so on one machine use a standalone worker or a local-cluster master."
             )
 
     def _advice(self, rows: int, size_bytes: int) -> str:

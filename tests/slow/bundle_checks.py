@@ -194,7 +194,7 @@ def test_it_refuses_a_busy_card_no_card_and_an_unknown_check(rehearse, host):
     with host.stranger(2000):
         assert rehearse() == (1, {}) and "2003 MiB of the card are in use" in rehearse.output
         assert rehearse("--force", "--only", "pool")[0] == 0
-    assert rehearse("--only", "12")[0] == 2 and "no check matches 12" in rehearse.output
+    assert rehearse("--only", "99")[0] == 2 and "no check matches 99" in rehearse.output
     host.reset([])
     assert rehearse()[0] == 1 and "no NVIDIA GPU" in rehearse.output
 

@@ -36,15 +36,15 @@ def check_cupy(bench):
 def check_torch(bench):
     side = 64 if bench.rehearsal else 1024
     first = bench.task("torch")
-    first_mb, error, _ = first(run_task, side)
-    bench.note(first_lease_mb=first_mb)
+    first_mb, error, taken_mb = first(run_task, side)
+    bench.note(first_lease_mb=first_mb, card_taken_mb=taken_mb)
     bench.expect(error is not None, "it allocated more than its estimate")
+    bench.expect(taken_mb <= first_mb + SLACK_MB, "the card shows more than the lease")
     bench.expect(bench.fail_task(first, error or ""), f"its error brings no re-run: {error}")
 
-    second_mb, error, taken_mb = bench.task("torch", attempt=1)(run_task, side)
-    bench.note(second_lease_mb=second_mb, card_taken_mb=taken_mb)
+    second_mb, error, _ = bench.task("torch", attempt=1)(run_task, side)
+    bench.note(second_lease_mb=second_mb)
     bench.expect(error is None, f"the re-run failed too: {error}")
-    bench.expect(taken_mb <= second_mb + SLACK_MB, "the card shows more than the lease")
 
 
 def lease_mb():
@@ -53,17 +53,16 @@ def lease_mb():
 
 def run_task(side):
     """Returns the lease's size, an error's text as Spark gets it, and the card's growth."""
-    library, mb = steps.library, 0
+    library, mb, taken_mb = steps.library, 0, 0
     try:
         with gpu_lease("auto", name="check") as lease:
             library.start()
             mb, (free_bytes, _) = lease.mb, library.module.cuda.mem_get_info()
-            blocks = [
-                library.allocate(BLOCK_MB // 4 * MIB) for _ in range(4 * STEPS * BLOCKS_A_STEP)
-            ]
-            taken_mb = (free_bytes - library.module.cuda.mem_get_info()[0]) // MIB
-            if not library.compute(side) or not blocks:
+            for _ in range(4 * STEPS * BLOCKS_A_STEP):
+                steps.kept.append(library.allocate(BLOCK_MB // 4 * MIB))
+                taken_mb = (free_bytes - library.module.cuda.mem_get_info()[0]) // MIB
+            if not library.compute(side):
                 raise ArithmeticError("kernels gave a wrong result")
         return mb, None, taken_mb
     except library.module.cuda.OutOfMemoryError:
-        return mb, traceback.format_exc(), 0
+        return mb, traceback.format_exc(), taken_mb

@@ -113,13 +113,13 @@ def outcome(rule, *arguments):
 # The plugin's picture of RAPIDS
 
 
-def test_rapids_declares_every_key_in_our_classes(release, real):
+def test_rapids_declares_every_key_in_our_classes_but_the_one_it_dropped(release, real):
     with zipfile.ZipFile(release.plugin_jar()) as jar:
         ours = [name for name in jar.namelist() if re.fullmatch(r"gpuarbiter/.*\.class", name)]
         code = b" ".join(map(jar.read, ours))
     keys = {key.decode() for key in re.findall(rb"(?<!nvidia\.)spark\.rapids\.[\w.]*\w", code)}
     assert GPU + "allocSize" in keys
-    assert keys - real.settings().keys() == set()
+    assert keys - real.settings().keys() == {GPU + "pooling.enabled"}
 
 
 def test_our_defaults_are_those_of_rapids(gateway, real):
@@ -141,19 +141,23 @@ def test_we_know_when_rapids_takes_a_pool(gateway, real):
     assert seen == {"Pooled", "Uncapped", "Absent"}
 
 
-def test_we_predict_the_pool_that_a_user_sizes(gateway, real):
-    package, compared = gateway.jvm.gpuarbiter, 0
+def test_we_size_and_refuse_a_users_pool_as_rapids_does(gateway, real):
+    package, context_bytes, answers = gateway.jvm.gpuarbiter, CONTEXT_MB * MIB, []
+
+    def predicted(settings, free_bytes, total_bytes):
+        sizing = package.rapids.PoolSizing(scala_map(gateway, settings))
+        card = package.budget.CardMemory(total_bytes, 0, free_bytes + context_bytes)
+        sizing.readAll()
+        refused = sizing.refusal(card, context_bytes).isDefined()
+        return REFUSED if refused else sizing.poolBytes(card, context_bytes)
+
     for settings in sizing_settings():
         conf = spark_conf(gateway, settings)
-        ours = outcome(package.rapids.Rapids, scala_map(gateway, settings))
-        for free_bytes, total_bytes in MEMORY:
-            expected = outcome(real.poolBytes, conf, free_bytes, total_bytes)
-            if REFUSED not in (ours, expected):
-                card = package.budget.CardMemory(total_bytes, 0, free_bytes + CONTEXT_MB * MIB)
-                predicted = ours.ownPoolBytes(card, CONTEXT_MB * MIB)
-                assert predicted == pytest.approx(expected, abs=512), (settings, free_bytes)
-                compared += 1
-    assert compared > 200
+        for memory in MEMORY:
+            answers.append(outcome(real.poolBytes, conf, *memory))
+            ours = outcome(predicted, settings, *memory)
+            assert ours == pytest.approx(answers[-1], abs=512), (settings, memory)
+    assert 200 < answers.count(REFUSED) < len(answers) - 200
 
 
 # The plugin in front of the real one

@@ -5,6 +5,7 @@ import pytest
 from gpu_arbiter import gpu_lease
 from integrations.lab import run_example
 from integrations.tensors import allocate, needs_torch, refused
+from simgpu import Card
 from support.sessions import gpu_status, in_background, run_tasks
 from support.work import MIB, eventually, hold
 
@@ -139,7 +140,7 @@ def test_a_recall_empties_its_cache_and_what_it_keeps_is_charged(sessions, signa
 
     keeper = in_background(run_tasks, spark, 1, keep)
     signals.wait("left")
-    assert sessions.host.used_mb() == 600 + 8000
+    assert list(sessions.host.processes().values()) == [Card().context_mb + 8000]
     run_tasks(spark, 1, lambda _: hold(7800, 0, timeout=30))
     eventually(
         lambda: ("keeper", 1600) in [(h.name, h.charge_mb) for h in gpu_status(spark).holders]

@@ -10,6 +10,10 @@ from support.sessions import run_tasks
 
 
 @pytest.mark.skipif(not releases.chosen(), reason="make test-rapids-lending")
+@pytest.mark.skipif(
+    releases.chosen() == releases.named("26.08.1"),
+    reason="Its daemon imports pyspark.worker.local_connect_and_auth, which PySpark 4.2 lacks.",
+)
 def test_its_daemon_and_automatic_leases_both_run(sessions, tmp_path):
     with zipfile.ZipFile(sessions.release.jar()) as jar:
         jar.extractall(tmp_path, [name for name in jar.namelist() if name.startswith("rapids/")])

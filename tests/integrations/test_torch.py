@@ -140,7 +140,7 @@ def test_a_recall_empties_its_cache_and_what_it_keeps_is_charged(sessions, signa
 
     keeper = in_background(run_tasks, spark, 1, keep)
     signals.wait("left")
-    assert list(sessions.host.processes().values()) == [Card().context_mb + 8000]
+    assert sessions.host.used_mb() == Card.context_mb + Card.unowned_mb + 8000
     run_tasks(spark, 1, lambda _: hold(7800, 0, timeout=30))
     eventually(
         lambda: ("keeper", 1600) in [(h.name, h.charge_mb) for h in gpu_status(spark).holders]

@@ -27,8 +27,8 @@ def test_no_scala_package_depends_on_another_in_a_circle():
 def test_no_python_package_depends_on_another_in_a_circle():
     graph = dependencies(PYTHON, ".py", r"from gpu_arbiter(?:\.| import )(\w+)")
     graphlib.TopologicalSorter(graph).prepare()
-    assert graph["allocators"] == {"_cuda", "_errors", "_libraries"}
-    assert graph["_worker"] == {"_cuda", "_errors", "_libraries", "allocators"}
+    assert graph["_allocators"] == {"_cuda", "_errors", "_libraries"}
+    assert graph["_worker"] == {"_cuda", "_errors", "_libraries", "_allocators"}
 
 
 def test_only_transitions_and_its_charges_change_the_ledgers_state():

@@ -72,7 +72,7 @@ def _watch_rmm(rmm: object) -> None:
     import contextlib
 
     with contextlib.suppress(Exception):  # The first lease tries again, and warns.
-        _libraries.load("allocators.rmm").watch(rmm)
+        _libraries.load("_allocators.rmm").watch(rmm)
 
 
 _libraries.when_imported("rmm", _watch_rmm)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-# The `Library` in allocators/ that stands for each module. It is loaded only once that module is.
+# The `Library` in _allocators/ that stands for each module. It is loaded only once that module is.
 LIBRARIES = {
     "cupy": "cupy.CupyAllocator",
     "jax": "jax.JaxAllocator",
@@ -25,7 +25,7 @@ _callbacks: dict[str, list[Callable[[Any], None]]] = {}
 
 def library(name: str) -> Any:
     module, _, kind = LIBRARIES[name].partition(".")
-    return getattr(load(f"allocators.{module}"), kind)
+    return getattr(load(f"_allocators.{module}"), kind)
 
 
 def load(name: str) -> Any:

@@ -6,13 +6,13 @@ import contextlib
 import importlib
 from typing import Any
 
+from gpu_arbiter._allocators.base import MIB
 from gpu_arbiter._integrations import intercept
 from gpu_arbiter._integrations.leased_udf import Closure, LeasedClosure, replaced, variable
 from gpu_arbiter._integrations.release_check import Site, unrecognised
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.lease import OpenLease
 from gpu_arbiter._worker.request import Mb, parse_size
-from gpu_arbiter.allocators.base import MIB
 
 __all__ = ["disable", "enable"]
 

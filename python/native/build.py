@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().with_name("torch_patch.cpp")
-OUTPUT = SOURCE.parents[1] / "gpu_arbiter/allocators"
+OUTPUT = SOURCE.parents[1] / "gpu_arbiter/_allocators"
 
 
 def build(machine: str, scratch: Path) -> None:

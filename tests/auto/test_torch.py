@@ -28,7 +28,7 @@ def largest_workspace_bytes():
     """Calls the allocator's virtual `cacheInfo`, which only cuDNN's callers do."""
     import torch
 
-    from gpu_arbiter.allocators import torch_patch as patch
+    from gpu_arbiter._allocators import torch_patch as patch
 
     library = ctypes.CDLL(torch._C.__file__)
     method = patch._address(library[f"_Z{patch._EXPORTED}9cacheInfoEaPm"])
@@ -232,7 +232,7 @@ def test_a_child_grows_too(start):
 @pytest.mark.parametrize("obstacle", ["the setting", "a missing symbol", "the self-test"])
 def test_where_it_cannot_be_patched_it_is_measured_with_one_warning(start, sessions, obstacle):
     def sabotage():
-        from gpu_arbiter.allocators import torch_patch
+        from gpu_arbiter._allocators import torch_patch
 
         if obstacle == "the setting":
             os.environ["GPU_ARBITER_PATCH_TORCH"] = "0"

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from gpu_arbiter import ArbiterUnavailableError, LeaseTimeoutError, LeaseTooLargeError
+from gpu_arbiter._allocators import Block, Cap
 from gpu_arbiter._worker import link, task
 from gpu_arbiter._worker.connection import PROTOCOL
-from gpu_arbiter.allocators import Block, Cap
 from support.sessions import in_background
 
 

@@ -162,7 +162,7 @@ def test_it_allocates_on_the_leases_device(on_gpu, host, library):
 
     @on_gpu
     def _():
-        from gpu_arbiter.allocators import Block, cap_for
+        from gpu_arbiter._allocators import Block, cap_for
 
         cap_for(1).enter(Block(cap_for(1), 1000 * MIB))
         allocate(1000, library)

@@ -84,7 +84,7 @@ def test_a_lease_with_a_size_loads_no_patch(on_gpu):
     def _():
         with gpu_lease(500):
             refused(600, "torch")
-        assert "gpu_arbiter.allocators.torch_patch" not in sys.modules
+        assert "gpu_arbiter._allocators.torch_patch" not in sys.modules
 
 
 each_backend = pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])

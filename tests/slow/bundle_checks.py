@@ -38,8 +38,8 @@ FAULTS = {
 FAULTY_KERNELS = """
 import os, cpu_kernels, gpu_arbiter._cuda
 from gpu_arbiter._worker.growth import GrowingLease
-from gpu_arbiter.allocators import Cap, torch_patch
-from gpu_arbiter.allocators.torch import TorchAllocator
+from gpu_arbiter._allocators import Cap, torch_patch
+from gpu_arbiter._allocators.torch import TorchAllocator
 
 def replace_kernels(module):
     {}

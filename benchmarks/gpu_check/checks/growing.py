@@ -7,8 +7,8 @@ neighbour takes the rest of the card.
 import os
 
 from gpu_arbiter import current_lease
+from gpu_arbiter._allocators.torch_patch import patch_for
 from gpu_arbiter._worker.hook import state
-from gpu_arbiter.allocators.torch_patch import patch_for
 from gpu_check import steps
 from gpu_check.assumed import MIB
 from gpu_check.java import BUNDLE

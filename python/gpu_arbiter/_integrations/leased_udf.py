@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from gpu_arbiter._allocators.base import MIB
 from gpu_arbiter._errors import NoGpuError
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.diagnosis import ran_out, set_message
@@ -16,7 +17,6 @@ from gpu_arbiter._worker.gpus import hand_back_grants, library_mode
 from gpu_arbiter._worker.lease import OpenLease
 from gpu_arbiter._worker.opening import close_lease, open_lease
 from gpu_arbiter._worker.task import current_ticket
-from gpu_arbiter.allocators.base import MIB
 
 Closure = Callable[[Iterator[Any]], Iterator[Any]]
 

@@ -14,9 +14,9 @@ import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from gpu_arbiter._allocators.base import MIB, requested_bytes
 from gpu_arbiter._errors import GpuLeaseError, LeaseTooLargeError
 from gpu_arbiter._worker.connection import MAX_BYTES, call
-from gpu_arbiter.allocators.base import MIB, requested_bytes
 
 if TYPE_CHECKING:
     from gpu_arbiter._worker.lease import OpenLease

@@ -8,13 +8,13 @@ import warnings
 from typing import Any
 
 from gpu_arbiter import _cuda
+from gpu_arbiter._allocators import cap_for
 from gpu_arbiter._errors import GpuLeaseError, NoGpuError
 from gpu_arbiter._worker import model_cache, task
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.connection import MAX_BYTES
 from gpu_arbiter._worker.link import Link
 from gpu_arbiter._worker.steering import ordinal_of
-from gpu_arbiter.allocators import cap_for
 
 
 class Gpu:

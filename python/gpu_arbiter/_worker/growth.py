@@ -6,6 +6,8 @@ import contextlib
 import threading
 from typing import Any
 
+from gpu_arbiter._allocators.base import MIB
+from gpu_arbiter._allocators.blocks import LOCK, Need, Start, stack
 from gpu_arbiter._errors import GpuLeaseError, LeaseDeadlockError, LeaseTooLargeError
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.adapting import Errors
@@ -13,8 +15,6 @@ from gpu_arbiter._worker.connection import MAX_BYTES
 from gpu_arbiter._worker.gpus import LeasedGpu
 from gpu_arbiter._worker.lease import OpenLease
 from gpu_arbiter._worker.link import CardFullError, parked
-from gpu_arbiter.allocators.base import MIB
-from gpu_arbiter.allocators.blocks import LOCK, Need, Start, stack
 
 # A request can be granted nothing because another thread had just freed memory, and then took more.
 _MAX_EMPTY_GRANTS = 16

@@ -6,12 +6,12 @@ import os
 import threading
 from typing import Any, cast
 
+from gpu_arbiter._allocators.base import MIB
+from gpu_arbiter._allocators.blocks import LOCK, Block, stack
 from gpu_arbiter._errors import LeaseTooLargeError
 from gpu_arbiter._worker import threads
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.gpus import Gpu, IgnoredGpu, LeasedGpu
-from gpu_arbiter.allocators.base import MIB
-from gpu_arbiter.allocators.blocks import LOCK, Block, stack
 
 _MAX_SITE = 60
 

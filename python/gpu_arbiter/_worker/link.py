@@ -10,11 +10,11 @@ from time import monotonic, thread_time
 from typing import Any
 
 from gpu_arbiter import _cuda, _errors
+from gpu_arbiter._allocators import Block, Cap
+from gpu_arbiter._allocators.blocks import LOCK
 from gpu_arbiter._worker import model_cache, task, threads
 from gpu_arbiter._worker.account import Account, Request, Size
 from gpu_arbiter._worker.connection import Connection, Message, goodbye
-from gpu_arbiter.allocators import Block, Cap
-from gpu_arbiter.allocators.blocks import LOCK
 
 
 class CardFullError(_errors.LeaseTooLargeError):

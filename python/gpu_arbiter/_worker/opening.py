@@ -5,13 +5,13 @@ from __future__ import annotations
 import _thread
 import os
 
+from gpu_arbiter._allocators.blocks import LOCK
 from gpu_arbiter._errors import NoGpuError
 from gpu_arbiter._worker import gpus
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.growth import GrowingLease
 from gpu_arbiter._worker.hook.lease import hook
 from gpu_arbiter._worker.lease import OpenLease
-from gpu_arbiter.allocators.blocks import LOCK
 
 
 def open_lease(

@@ -11,10 +11,10 @@ from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
 from typing import Any, Literal, TypeVar, Union, cast, overload
 
+from gpu_arbiter._allocators.base import MIB
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.lease import Lease, OpenLease
 from gpu_arbiter._worker.opening import close_lease, open_lease
-from gpu_arbiter.allocators.base import MIB
 
 F = TypeVar("F", bound=Callable[..., Any])
 

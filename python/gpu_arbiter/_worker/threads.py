@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterable
 from types import FrameType
 
+from gpu_arbiter._allocators.blocks import stack
 from gpu_arbiter._libraries import LIBRARIES
-from gpu_arbiter.allocators.blocks import stack
 
 # No function of these packages is the user's.
 _PLUMBING = frozenset(

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_arbiter import _cuda
+from gpu_arbiter._allocators.blocks import LOCK, Start, stack
+from gpu_arbiter._allocators.library import MakeError
 from gpu_arbiter._errors import LeaseDeadlockError, LeaseTimeoutError, LeaseTooLargeError
 from gpu_arbiter._libraries import library
 from gpu_arbiter._worker import gpus, task, threads
 from gpu_arbiter._worker.growth import GrowingLease
 from gpu_arbiter._worker.hook import state
-from gpu_arbiter.allocators.blocks import LOCK, Start, stack
-from gpu_arbiter.allocators.library import MakeError
 
 _REFUSALS = (LeaseDeadlockError, LeaseTimeoutError, LeaseTooLargeError)
 

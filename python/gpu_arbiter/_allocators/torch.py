@@ -8,13 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from gpu_arbiter._allocators.base import MIB, Allocator, Appetite, requested_bytes, warn_uncapped
+from gpu_arbiter._allocators.blocks import Need, Start
+from gpu_arbiter._allocators.cap import Cap
+from gpu_arbiter._allocators.library import Hook
+from gpu_arbiter._allocators.torch_cudnn import is_trying_workspace
+from gpu_arbiter._allocators.torch_peak import NOTHING, Peak
 from gpu_arbiter._libraries import rebind
-from gpu_arbiter.allocators.base import MIB, Allocator, Appetite, requested_bytes, warn_uncapped
-from gpu_arbiter.allocators.blocks import Need, Start
-from gpu_arbiter.allocators.cap import Cap
-from gpu_arbiter.allocators.library import Hook
-from gpu_arbiter.allocators.torch_cudnn import is_trying_workspace
-from gpu_arbiter.allocators.torch_peak import NOTHING, Peak
 
 # How often an allocation is tried again although it seemed to fit.
 _MAX_FAILURES = 32
@@ -245,7 +245,7 @@ class TorchAllocator(Allocator):
 
 def _patch_for(module: ModuleType) -> Any:
     """A job whose leases all have sizes never loads it."""
-    from gpu_arbiter.allocators.torch_patch import patch_for
+    from gpu_arbiter._allocators.torch_patch import patch_for
 
     return patch_for(module)
 

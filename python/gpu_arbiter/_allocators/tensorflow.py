@@ -9,9 +9,9 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from gpu_arbiter.allocators.base import MIB
-from gpu_arbiter.allocators.cap import Cap
-from gpu_arbiter.allocators.fixed import FixedAllocator
+from gpu_arbiter._allocators.base import MIB
+from gpu_arbiter._allocators.cap import Cap
+from gpu_arbiter._allocators.fixed import FixedAllocator
 
 
 class TensorFlowAllocator(FixedAllocator):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from gpu_arbiter.allocators.blocks import Start
+from gpu_arbiter._allocators.blocks import Start
 
 # Other libraries take these only to check a value's type, or whether there is a GPU.
 _HARMLESS = frozenset(["Array", "Tensor", "is_available", "ndarray"])

@@ -15,11 +15,11 @@ import threading
 from types import ModuleType
 from typing import Any
 
+from gpu_arbiter._allocators.base import MIB, Allocator, warn_uncapped
+from gpu_arbiter._allocators.blocks import Need
+from gpu_arbiter._allocators.cap import Cap
+from gpu_arbiter._allocators.rmm_meter import Meter, chain
 from gpu_arbiter._errors import GpuLeaseError
-from gpu_arbiter.allocators.base import MIB, Allocator, warn_uncapped
-from gpu_arbiter.allocators.blocks import Need
-from gpu_arbiter.allocators.cap import Cap
-from gpu_arbiter.allocators.rmm_meter import Meter, chain
 
 # The resources that keep memory for themselves, and the argument that sizes each from the card.
 _POOLS = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import abc
 from types import ModuleType
 
-from gpu_arbiter.allocators.base import MIB, Allocator, Appetite, warn_uncapped
-from gpu_arbiter.allocators.blocks import Start
-from gpu_arbiter.allocators.cap import Cap
+from gpu_arbiter._allocators.base import MIB, Allocator, Appetite, warn_uncapped
+from gpu_arbiter._allocators.blocks import Start
+from gpu_arbiter._allocators.cap import Cap
 
 
 class FixedAllocator(Allocator):

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import cast
 
+from gpu_arbiter._allocators.base import Allocator, Appetite, warn_uncapped
+from gpu_arbiter._allocators.blocks import LOCK, Block, Grower, Need, stack
 from gpu_arbiter._cuda import DeviceKeeping
 from gpu_arbiter._libraries import LIBRARIES, imported, library, when_imported
-from gpu_arbiter.allocators.base import Allocator, Appetite, warn_uncapped
-from gpu_arbiter.allocators.blocks import LOCK, Block, Grower, Need, stack
 
 # An allocation that waits for the lock may hold a library's lock that the lock's holder needs.
 _LOCK_TIMEOUT_S = 10

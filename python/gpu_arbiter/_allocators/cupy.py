@@ -9,10 +9,10 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from gpu_arbiter.allocators import cupy_sort
-from gpu_arbiter.allocators.base import Allocator, Appetite
-from gpu_arbiter.allocators.cap import Cap
-from gpu_arbiter.allocators.library import Hook
+from gpu_arbiter._allocators import cupy_sort
+from gpu_arbiter._allocators.base import Allocator, Appetite
+from gpu_arbiter._allocators.cap import Cap
+from gpu_arbiter._allocators.library import Hook
 
 _by_device: dict[int, CupyAllocator] = {}
 

@@ -9,10 +9,10 @@ import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from gpu_arbiter.allocators.library import Library
+from gpu_arbiter._allocators.library import Library
 
 if TYPE_CHECKING:
-    from gpu_arbiter.allocators.cap import Cap
+    from gpu_arbiter._allocators.cap import Cap
 
 MIB = 1 << 20
 

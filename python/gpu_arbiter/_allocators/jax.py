@@ -9,8 +9,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from gpu_arbiter.allocators.cap import Cap
-from gpu_arbiter.allocators.fixed import FixedAllocator
+from gpu_arbiter._allocators.cap import Cap
+from gpu_arbiter._allocators.fixed import FixedAllocator
 
 
 class JaxAllocator(FixedAllocator):

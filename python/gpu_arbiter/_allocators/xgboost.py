@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpu_arbiter.allocators.library import Hook, Library
+from gpu_arbiter._allocators.library import Hook, Library
 
 # The device in a pickled booster, whose format is UBJSON. Asking the booster would start CUDA.
 _PICKLED_DEVICE = re.compile(rb"\x06deviceSL.{8}(?:cuda|gpu)", re.DOTALL)

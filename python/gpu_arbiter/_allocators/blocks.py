@@ -7,7 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
-    from gpu_arbiter.allocators.cap import Cap
+    from gpu_arbiter._allocators.cap import Cap
 
 # How an automatic lease starts: for a library that is only measured, or for one that can ask.
 Start = Literal["auto", "grow"]

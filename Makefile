@@ -24,7 +24,7 @@ RUN39 := PYTHONPATH=$(CURDIR)/python:$(CURDIR)/build/pyspark/$(OLDEST_SPARK) \
 # A real RAPIDS release needs its own PySpark, whose folder rapids.natives prints.
 PYTEST_ON_RAPIDS = pyspark=$$(PYTHONPATH=tests:build/pyspark/$(SPARK) $(BIN)/python -m rapids.natives $(RAPIDS)) \
 	&& GPU_ARBITER_RAPIDS=$(RAPIDS) PYTHONPATH=$$pyspark $(BIN)/python -m pytest
-NATIVE := python/gpu_arbiter/_allocators/torch_patch-aarch64.so
+NATIVE := python/gpu_arbiter/_allocators/native-aarch64.so
 SOURCES := jvm/pom.xml $(shell find jvm/src/main -type f) $(shell find python -name '*.py') $(NATIVE)
 
 # Libraries that are large, or that clash with build/venv, each get a folder under build/libs.
@@ -162,7 +162,7 @@ $(call JAR,%): $(SOURCES)
 	rm -rf jvm/target/$*/classes/gpu_arbiter jvm/target/$*/classes/startup
 	$(call MVN,$*) -Dmaven.test.skip -DskipTests package
 
-$(NATIVE): python/native/build.py python/native/torch_patch.cpp | build/venv.done
+$(NATIVE): python/native/build.py $(wildcard python/native/*.cpp python/native/*.h) | build/venv.done
 	$(BIN)/python $<
 
 build/venv.done: $(wildcard tests/requirements*.txt)

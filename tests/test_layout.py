@@ -1,5 +1,6 @@
 """The rules of docs/internals/architecture.md that the compilers do not check."""
 
+import ast
 import graphlib
 import re
 
@@ -27,8 +28,23 @@ def test_no_scala_package_depends_on_another_in_a_circle():
 def test_no_python_package_depends_on_another_in_a_circle():
     graph = dependencies(PYTHON, ".py", r"from gpu_arbiter(?:\.| import )(\w+)")
     graphlib.TopologicalSorter(graph).prepare()
-    assert graph["_allocators"] == {"_cuda", "_errors", "_libraries"}
-    assert graph["_worker"] == {"_cuda", "_errors", "_libraries", "_allocators"}
+    below = {"_boundary", "_cuda", "_errors", "_foreign", "_libraries"}
+    assert graph["_allocators"] == below
+    assert graph["_worker"] == below | {"_allocators"}
+
+
+def test_no_python_module_imports_another_in_a_circle():
+    """Imports inside functions count, and so do those for the type checker."""
+    paths = [path for path in PYTHON.rglob("*.py") if path != PYTHON / "__init__.py"]
+    names = [".".join(path.relative_to(PYTHON.parent).with_suffix("").parts) for path in paths]
+    graph = {name.removesuffix(".__init__"): set() for name in names}
+    for path, imported in zip(paths, graph.values()):
+        for node in ast.walk(ast.parse(path.read_text())):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else []:
+                member = f"{node.module}.{alias.name}"
+                imported.add(member if member in graph else node.module)
+    graphlib.TopologicalSorter(graph).prepare()
+    assert "gpu_arbiter._worker.diagnosis" in graph["gpu_arbiter._worker.lease"]
 
 
 def test_only_transitions_and_its_charges_change_the_ledgers_state():

@@ -69,9 +69,7 @@ def __dir__() -> list[str]:
 
 def _watch_rmm(rmm: object) -> None:
     """An RMM pool can be capped only as it is made, which is often before the first lease."""
-    import contextlib
-
-    with contextlib.suppress(Exception):  # The first lease tries again, and warns.
+    with _libraries.load("_foreign").ignoring(Exception):  # The first lease tries again, and warns.
         _libraries.load("_allocators.rmm").watch(rmm)
 
 

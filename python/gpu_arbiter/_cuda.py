@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
 import sys
 import uuid
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from gpu_arbiter._foreign import ignoring
 
 
 class Device(NamedTuple):
@@ -36,26 +37,21 @@ def free_during_captures() -> None:
 
 
 class DeviceKeeping:
-    """Holds ``lock``, and then puts the thread back on its device, where the job is to choose that.
+    """Puts the thread back on its device, if it is ``wanted``: where the job is to choose that.
 
     Measuring a library selects the lease's device.
     """
 
-    def __init__(self, lock: Any = contextlib.nullcontext()) -> None:  # noqa: B008
-        self._lock = lock
-        self._contexts: list[ctypes.c_void_p] = []
+    def __init__(self, wanted: bool = True) -> None:
+        self._context = ctypes.c_void_p() if wanted else None
 
     def __enter__(self) -> None:
-        context = ctypes.c_void_p()
-        _succeeds("cuCtxGetCurrent", ctypes.byref(context))
-        self._lock.__enter__()
-        self._contexts.append(context)
+        if self._context is not None:
+            _succeeds("cuCtxGetCurrent", ctypes.byref(self._context))
 
     def __exit__(self, *error: object) -> None:
-        context = self._contexts.pop()
-        self._lock.__exit__(*error)
-        if context:
-            _succeeds("cuCtxSetCurrent", context)
+        if self._context:
+            _succeeds("cuCtxSetCurrent", self._context)
 
 
 def total_bytes(ordinal: int) -> int:
@@ -110,10 +106,9 @@ def _call_if_loaded(function: str, *arguments: object) -> bool:
 
 
 def _succeeds(function: str, *arguments: object, mode: int = ctypes.DEFAULT_MODE) -> bool:
-    try:
+    with ignoring(OSError, AttributeError):
         return bool(getattr(_driver(mode), function)(*arguments) == 0)
-    except (OSError, AttributeError):
-        return False
+    return False
 
 
 @functools.cache

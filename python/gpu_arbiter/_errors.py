@@ -23,3 +23,7 @@ class NoGpuError(GpuLeaseError):
 
 class ArbiterUnavailableError(GpuLeaseError):
     """The task's executor does not run the plugin, or the plugin cannot be reached."""
+
+
+class TaskKilled(BaseException):
+    """Ends an allocation's wait when its task is killed. ``except Exception`` must not catch it."""

@@ -21,6 +21,7 @@ LIBRARIES = {
 }
 
 _callbacks: dict[str, list[Callable[[Any], None]]] = {}
+_originals: dict[tuple[object, str, int | None], Any] = {}
 
 
 def library(name: str) -> Any:
@@ -44,6 +45,11 @@ def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     _callbacks.setdefault(name, []).append(callback)
     if module := imported(name):
         callback(module)
+
+
+def original(owner: object, name: str, device: int | None = None) -> Any:
+    """An attribute as it was when first asked for, so that a patch can be made a second time."""
+    return _originals.setdefault((owner, name, device), getattr(owner, name))
 
 
 def rebind(package: str, name: str, old: object, new: object) -> None:

@@ -7,6 +7,7 @@ import importlib
 from typing import Any
 
 from gpu_arbiter._allocators.base import MIB
+from gpu_arbiter._boundary import entry
 from gpu_arbiter._integrations import intercept
 from gpu_arbiter._integrations.leased_udf import Closure, LeasedClosure, replaced, variable
 from gpu_arbiter._integrations.release_check import Site, unrecognised
@@ -101,9 +102,7 @@ class _Leased(LeasedClosure):
         choose = staticmethod(lambda *_, **__: opened.lease.device)
         patches.enter_context(replaced(common, "_get_gpu_device", choose))
         if self.is_fit and self.capped and self.size == "all":
-            margin_bytes = min(_MARGIN_BYTES, max(0, _unused_bytes(opened)) // 2)
-            opened.cap.resize(opened, opened.size_bytes, withheld_bytes=margin_bytes)
-            opened.cap.trim()
+            _withhold_margin(opened)
         if self._dbscan_bytes:
             self._size_dbscan_batches(opened)
 
@@ -116,6 +115,14 @@ class _Leased(LeasedClosure):
             arguments[_BATCH_LIMIT] = max(1, int(room_bytes / 1e6))
 
 
+@entry()
+def _withhold_margin(opened: OpenLease) -> None:
+    margin_bytes = min(_MARGIN_BYTES, max(0, _unused_bytes(opened)) // 2)
+    opened.cap.resize(opened, opened.size_bytes, withheld_bytes=margin_bytes)
+    opened.cap.trim()
+
+
+@entry()
 def _unused_bytes(opened: OpenLease) -> int:
     _, live_bytes = opened.cap.usage()
     return opened.cap.limit_bytes - live_bytes

@@ -1,12 +1,12 @@
-"""Compiles torch_patch.cpp into the package, for both architectures, with the `ziglang` wheel."""
+"""Compiles this folder into the package, for both architectures, with the `ziglang` wheel."""
 
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().with_name("torch_patch.cpp")
-OUTPUT = SOURCE.parents[1] / "gpu_arbiter/_allocators"
+FOLDER = Path(__file__).resolve().parent
+OUTPUT = FOLDER.parent / "gpu_arbiter/_allocators"
 
 
 def build(machine: str, scratch: Path) -> None:
@@ -19,7 +19,8 @@ def build(machine: str, scratch: Path) -> None:
     subprocess.run([*cc, "-Wl,-soname,libstdc++.so.6", scratch / "stub.c", "-o", stub], check=True)
     cc += ["-std=c++17", "-fexceptions", "-fvisibility=hidden"]
     cc += ["-Wall", "-Werror", "-Wno-return-type-c-linkage"]
-    subprocess.run([*cc, SOURCE, stub, "-o", OUTPUT / f"torch_patch-{machine}.so"], check=True)
+    sources = sorted(FOLDER.glob("*.cpp"))
+    subprocess.run([*cc, *sources, stub, "-o", OUTPUT / f"native-{machine}.so"], check=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 // Stand-ins for four virtual methods of PyTorch's CUDA allocator. See torch_patch.py.
 //
-// Python cannot catch a C++ exception and repeat the call, which is why this exists. It includes no
-// header of PyTorch, CUDA or Python, so one build serves every release.
+// Python cannot catch a C++ exception and repeat the call, which is why this exists.
 
-using size_t = __SIZE_TYPE__;
+#include "callbacks.h"
 
 namespace c10 {
 // A handler is matched by the type's name. OutOfMemoryError derives from this one, which PyTorch
@@ -16,8 +15,6 @@ struct DataPtr {
 };
 }  // namespace c10
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
 // Filled in by torch_patch.py, whose _Links has the same layout.
 struct Links {
   c10::DataPtr (*allocate)(void *, size_t);
@@ -25,10 +22,8 @@ struct Links {
   void *(*raw_alloc_with_stream)(void *, size_t, void *);
   void (*cacheInfo)(void *, signed char, size_t *);
 
-  // Each answers through its pointer, so a callback that fails changes nothing.
-  void (*on_use)(bool *proceed);
-  void (*on_failure)(size_t bytes, int failures, bool *retry);
-  void (*on_search)(size_t *largest_bytes);
+  // They return whether to go on, whether to try again, and the size to use.
+  PyObject *on_use, *on_failure, *on_search;
 
   volatile bool expects_use;
 };
@@ -40,17 +35,14 @@ template <typename Allocate>
 static auto retrying(size_t bytes, Allocate allocate) {
   if (links.expects_use && bytes) {
     links.expects_use = false;
-    bool proceed = false;
-    links.on_use(&proceed);
-    if (!proceed) return allocate(size_t{1} << 60);  // Throws, so Python can raise its own error.
+    // An impossible size throws, so that the callback's own error can be raised.
+    if (!call_python(links.on_use, bytes, 0)) return allocate(size_t{1} << 60);
   }
   for (int failures = 1;; failures++) {
     try {
       return allocate(bytes);
     } catch (const c10::Error &) {
-      bool retry = false;
-      links.on_failure(bytes, failures, &retry);
-      if (!retry) throw;
+      if (!call_python(links.on_failure, bytes, failures)) throw;
     }
   }
 }
@@ -70,5 +62,5 @@ EXPORT void *patched_raw_alloc_with_stream(void *self, size_t bytes, void *strea
 // cudnn.benchmark calls this to learn how large a workspace it may try.
 EXPORT void patched_cacheInfo(void *self, signed char device, size_t *largest_bytes) {
   links.cacheInfo(self, device, largest_bytes);
-  links.on_search(largest_bytes);
+  if (size_t bytes = call_python(links.on_search, *largest_bytes, 0)) *largest_bytes = bytes;
 }

@@ -1,6 +1,7 @@
 """The start-up hook: how it gets into workers, and what happens when it cannot."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -160,27 +161,26 @@ def test_a_fault_halfway_through_a_task_does_not_reach_it(start, sessions, metho
 
         use(100)
         unasked = sys.modules["gpu_arbiter._worker.hook.lease"].UnaskedLease
-        setattr(unasked, method, lambda *_, **__: 1 / 0)
+        setattr(unasked, method, None)
         return cupy.cuda.runtime.memGetInfo()[0] > 3000 << 20 and bool(use(3000))
 
     assert run_tasks(start(1), 2, task) == [True, True]
-    sessions.wait_for_log("ZeroDivisionError")
+    sessions.wait_for_log("'NoneType' object is not callable")
 
 
 def test_a_job_whose_executor_stops_answering_goes_on_as_it_would_alone(start, sessions):
     def task(_):
-        def unreachable():
-            raise OSError("nobody listens")
-
         use(100)
         link = sys.modules["gpu_arbiter"].current_lease()._gpu.link
-        link._connect, link._connection = unreachable, None
-        use(3000)
-        with pytest.raises(MemoryError):
-            use(9000)
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            link.port, link._connection = deaf.getsockname()[1], None
+            use(3000)
+            with pytest.raises(MemoryError):
+                use(9000)
 
     run_tasks(start(1), 1, task)
-    sessions.wait_for_log("nobody listens")
+    sessions.wait_for_log("Connection refused")
 
 
 def test_jobs_with_no_python_bring_no_warning_and_a_stop_undoes_the_environment(start, sessions):

@@ -28,10 +28,11 @@ def largest_workspace_bytes():
     """Calls the allocator's virtual `cacheInfo`, which only cuDNN's callers do."""
     import torch
 
+    from gpu_arbiter._allocators import native
     from gpu_arbiter._allocators import torch_patch as patch
 
     library = ctypes.CDLL(torch._C.__file__)
-    method = patch._address(library[f"_Z{patch._EXPORTED}9cacheInfoEaPm"])
+    method = native.address(library[f"_Z{patch._EXPORTED}9cacheInfoEaPm"])
     slot = list(patch._exported_table(library)).index(method) - 2
     allocator = ctypes.c_void_p.in_dll(library, patch._CURRENT_ALLOCATOR)
     table = ctypes.cast(allocator, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))[0]

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from gpu_arbiter import ArbiterUnavailableError, LeaseTimeoutError, LeaseTooLargeError
+from gpu_arbiter import ArbiterUnavailableError, LeaseTimeoutError, LeaseTooLargeError, _boundary
 from gpu_arbiter._allocators import Block, Cap
 from gpu_arbiter._worker import link, task
 from gpu_arbiter._worker.connection import PROTOCOL
@@ -64,8 +64,13 @@ def cap():
 
 
 @pytest.fixture
-def grant(executor, cap):
-    return link.Link(executor.port, "task", cap)
+def grant(executor, cap, monkeypatch):
+    """A link that is called as the worker calls it: inside the boundary."""
+    grant = link.Link(executor.port, "task", cap)
+    for name in ("ask", "give_back", "take_if_granted"):
+        setattr(grant, name, _boundary.entry()(getattr(grant, name)))
+    monkeypatch.setattr(_boundary, "repairs", [lambda: grant.repair(open_bytes=0)])
+    return grant
 
 
 @pytest.fixture
@@ -143,7 +148,7 @@ def test_a_smaller_request_goes_first_and_the_larger_is_made_again(executor, ask
 
 def test_a_recall_is_answered_even_if_a_cache_cannot_be_emptied(executor, cap, lease, monkeypatch):
     lease(100)
-    monkeypatch.setattr(cap, "trim", lambda _: 1 / 0)
+    monkeypatch.setattr(cap, "trim", None)
     executor.send(RECALL)
     assert executor.receive("report")["inside"] == 100
 
@@ -165,16 +170,6 @@ def test_a_recall_right_behind_a_grant_does_not_give_it_away(executor, grant, as
         assert executor.receive("report")["inside"] == 0
 
 
-def test_a_thread_that_has_the_lock_as_it_asks_is_answered(executor, grant, cap):
-    def ask_under_the_lock():
-        with cap.lock:
-            return grant.ask(100, "udf", None)
-
-    asking = in_background(ask_under_the_lock)
-    executor.send(granting(executor.receive("ask")), RECALL)
-    assert asking.result(20) == executor.receive("report")["inside"] == 100
-
-
 def test_a_refusal_raises_its_error(executor, ask):
     asking = ask(100)
     number = executor.receive("ask")["id"]
@@ -189,6 +184,7 @@ def test_a_grant_that_comes_too_late_is_given_up(executor, grant, ask, monkeypat
     request = executor.receive("ask")
     with pytest.raises(LeaseTimeoutError, match="no answer"):
         asking.result(20)
+    executor.receive("withdraw")
     executor.send(granting(request), RECALL)
     report = executor.receive("report")
     assert (report["inside"], report["waiting"]) == (0, False)
@@ -224,18 +220,20 @@ def test_a_fault_in_a_survey_leaves_no_request_hanging(executor, cap, ask, monke
     assert asking.result(20) == 100
 
 
-def test_a_request_that_another_thread_failed_to_send_is_sent_by_its_own(
-    executor, grant, cap, ask, monkeypatch
+def test_a_request_is_made_again_if_the_one_that_displaced_it_is_interrupted(
+    executor, grant, cap, ask
 ):
     def fail_once():
-        monkeypatch.undo()
+        del cap.usage
         raise ZeroDivisionError
 
-    smaller = link.Request({"token": "task", "size": 1, "name": "udf"}, 0, link.monotonic(), None)
-    grant.account.line.append(smaller)
-    monkeypatch.setattr(cap, "usage", fail_once)
-    assert isinstance(ask(500).exception(20), ZeroDivisionError)
-    assert grant.account.next_ask(link.monotonic())["size"] == 1
+    larger = ask(500)
+    executor.receive("ask")
+    cap.usage = fail_once
+    assert isinstance(ask(100).exception(20), ZeroDivisionError)
+    executor.receive("withdraw")
+    executor.send(granting(executor.receive("ask")))
+    assert larger.result(20) == 500
 
 
 def test_a_child_asks_again_for_its_ticket_and_never_passes_for_being_outside_a_task(

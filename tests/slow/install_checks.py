@@ -73,7 +73,7 @@ def test_the_wheel_installs_where_there_is_no_maven_and_runs_the_demo(pip, tmp_p
     for package in (wheel, *(ROOT / "python/gpu_arbiter/jars").glob("*.jar")):
         with zipfile.ZipFile(package) as archive:
             for machine, elf_code in (("x86_64", 62), ("aarch64", 183)):
-                library = archive.read(f"gpu_arbiter/_allocators/torch_patch-{machine}.so")
+                library = archive.read(f"gpu_arbiter/_allocators/native-{machine}.so")
                 assert library[18] == elf_code
     assert not shutil.which("mvn", path=pip.parent)
     run(pip, "install", wheel, env=os.environ | {"PATH": str(pip.parent)})

@@ -7,12 +7,8 @@ import enum
 import re
 import warnings
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from gpu_arbiter._allocators.library import Library
-
-if TYPE_CHECKING:
-    from gpu_arbiter._allocators.cap import Cap
 
 MIB = 1 << 20
 
@@ -43,21 +39,18 @@ def requested_bytes(error: BaseException) -> int:
 
 
 class Allocator(Library, abc.ABC):
-    """One library's memory on one device. Any thread may call, but only one at a time.
+    """One library's memory on one device. Its methods are called inside the boundary.
 
-    Args:
-        module: The library, fully imported.
-        device: The CUDA ordinal.
-        cap: Its ``make_room`` is to be called when an allocation meets the limit.
+    A subclass is made from the library's module, the CUDA ordinal and the cap, whose ``make_room``
+    it calls when an allocation meets the limit. Any method may be cut short, and called again.
     """
 
     appetite = Appetite.ASKS
 
-    def __init__(self, module: ModuleType, device: int, cap: Cap) -> None:
+    def __init__(self, module: ModuleType, device: int) -> None:
         self.name = module.__name__
         self._module = module
         self._device = device
-        self._cap = cap
 
     @abc.abstractmethod
     def enter(self, shared: bool) -> None:
@@ -119,6 +112,10 @@ class Allocator(Library, abc.ABC):
     @abc.abstractmethod
     def out_of_memory_text(self, error: BaseException) -> str | None:
         """The message to show, if ``error`` is the library's out-of-memory error."""
+
+    def hindrance(self) -> str | None:
+        """What kept it from asking for room since the last call, if anything did."""
+        return None
 
     def met_limit(self, error: BaseException) -> bool:
         """Whether that error came from its limit, rather than from the card."""

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Literal, Protocol
-
-if TYPE_CHECKING:
-    from gpu_arbiter._allocators.cap import Cap
+from typing import Literal, Protocol
 
 # How an automatic lease starts: for a library that is only measured, or for one that can ask.
 Start = Literal["auto", "grow"]
@@ -16,14 +13,9 @@ Start = Literal["auto", "grow"]
 # without, as cuDNN does; or a library tries a smaller size, as an RMM pool does.
 Need = Literal["firm", "optional", "flexible"]
 
-# Guards the stack, the caps and the accounts. Garbage collection can close a generator's lease at
-# any point, so two locks would be taken in either order. No thread keeps it while it waits.
-LOCK: Any = threading.RLock()
-
 # Oldest first. The start-up hook's lease is at the bottom, and closes before any other opens.
 stack: list[Block] = []
 
-os.register_at_fork(after_in_child=LOCK._at_fork_reinit)
 os.register_at_fork(after_in_child=stack.clear)
 
 
@@ -32,7 +24,10 @@ class Block:
 
     grows = False
 
-    def __init__(self, cap: Cap, size_bytes: int = 0) -> None:
+    # Nobody asked for it, so whether and where CUDA starts is left to the job.
+    passive = False
+
+    def __init__(self, cap: object, size_bytes: int = 0) -> None:
         self.cap = cap
         self.size_bytes = size_bytes
         # The part that is kept from the capped libraries.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import sys
@@ -11,13 +10,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import cast
 
+from gpu_arbiter import _boundary
 from gpu_arbiter._allocators.base import Allocator, Appetite, warn_uncapped
-from gpu_arbiter._allocators.blocks import LOCK, Block, Grower, Need, stack
+from gpu_arbiter._allocators.blocks import Block, Grower, Need, stack
 from gpu_arbiter._cuda import DeviceKeeping
+from gpu_arbiter._foreign import ignoring
 from gpu_arbiter._libraries import LIBRARIES, imported, library, when_imported
-
-# An allocation that waits for the lock may hold a library's lock that the lock's holder needs.
-_LOCK_TIMEOUT_S = 10
 
 # CuPy and RMM round an allocation up to a multiple of this, at most.
 _ALIGNMENT_BYTES = 512
@@ -43,13 +41,10 @@ class Cap:
         # negative where they have to count what other leases left outside these libraries.
         self.beside_bytes = 0
         self._surveyed_peak_bytes = 0
-        # Under mode=observe the libraries are measured but never limited.
+        # Under mode=observe it only measures, and each thread stays on the device that it chose.
         self.observing = False
-        # Nobody asked for the open lease, so whether and where CUDA starts is left to the job.
-        self.passive = False
         # The start-up hook sets this, so that a forked child's first allocation opens its lease.
         self.before_unleased_use: Callable[[], object] = lambda: None
-        self.lock = LOCK
         self._device = device
         # The last allocator in this list is given all the spare room.
         self._allocators: list[Allocator] = []
@@ -61,135 +56,113 @@ class Cap:
     def blocks(self) -> list[Block]:
         return [block for block in stack[:] if block.cap is self]
 
-    def observe(self) -> None:
-        """From now on it only measures, and leaves each thread on the device that it chose."""
-        self.observing = True
-        self.lock = DeviceKeeping(LOCK)
+    @property
+    def passive(self) -> bool:
+        return any([block.passive for block in self.blocks])
 
     def enter(self, block: Block) -> None:
-        with self.lock:
-            if self.blocks or self.observing:
-                self._note_peak()
-            stack.append(block)
-            try:
-                self._add_up()
-                if block.grows:
-                    self._enter_all()
-                self._share()
-            except BaseException:
-                stack.remove(block)
-                self._add_up()
-                raise
+        if self.blocks or self.observing:
+            self._note_peak()
+        stack.append(block)
+        self._add_up()
+        if block.grows:
+            self._enter_all()
+        self._share()
 
     def reenter(self, block: Block) -> bool:
         """Enters a block with the last one's limits, if it is alone, as large, and they fit."""
-        with self.lock:
-            limits = self._last_limits
-            total_bytes = block.size_bytes + self.beside_bytes
-            if self.blocks or total_bytes <= 0 or limits and sum(limits.values()) != total_bytes:
+        limits = self._last_limits
+        total_bytes = block.size_bytes + self.beside_bytes
+        if self.blocks or total_bytes <= 0 or limits and sum(limits.values()) != total_bytes:
+            return False
+        if len(limits) != len(self._allocators) or self._has_new_libraries():
+            return False
+        for allocator, limit_bytes in limits.items():
+            allocator.enter(len(limits) > 1)
+            if not allocator.can_keep(limit_bytes):
                 return False
-            if len(limits) != len(self._allocators) or self._has_new_libraries():
-                return False
-            for allocator, limit_bytes in limits.items():
-                allocator.enter(len(limits) > 1)
-                if not allocator.can_keep(limit_bytes):
-                    return False
-            for allocator, limit_bytes in limits.items():
-                allocator.set_limit(limit_bytes)
-            self._limits = limits
-            stack.append(block)
-            self._add_up()
-            return True
+        for allocator, limit_bytes in limits.items():
+            allocator.set_limit(limit_bytes)
+        self._limits = limits
+        stack.append(block)
+        self._add_up()
+        return True
 
     def resize(self, block: Block, size_bytes: int, withheld_bytes: int = 0) -> None:
-        with self.lock:
-            self._note_peak()
-            block.size_bytes, block.withheld_bytes = size_bytes, withheld_bytes
-            self._add_up()
-            self._share()
+        self._note_peak()
+        block.size_bytes, block.withheld_bytes = size_bytes, withheld_bytes
+        self._add_up()
+        self._share()
 
     def lacks(self, size_bytes: int) -> bool:
         """Whether so much more would pass the limit, even once the caches have been emptied."""
-        with self.lock:
-            room_bytes = self.limit_bytes - size_bytes
-            return self.held_bytes() > room_bytes and self._flush() > room_bytes
+        room_bytes = self.limit_bytes - size_bytes
+        return self.held_bytes() > room_bytes and self._flush() > room_bytes
 
     def leave(self, block: Block) -> None:
-        with self.lock:
-            try:
-                self._note_peak()
-            finally:
-                stack.remove(block)
-                self._add_up()
-            self._share()
+        self._note_peak()
+        stack.remove(block)
+        self._add_up()
+        self._share()
 
-    def make_way(self, size_bytes: int) -> tuple[int, int]:
+    def make_way(self, size_bytes: int, collect: bool = False) -> tuple[int, int]:
         """Prepares a block, and frees what it must to fit it.
 
         If the leases would still not cover what is held, returns the live bytes, and the cache that
         cannot be freed since live arrays were cut from it. Otherwise returns zeros.
+        It may ``collect`` garbage, which is never safe inside an allocation.
         """
-        with self.lock:
-            leased_bytes = self.leased_bytes + size_bytes + min(0, self.beside_bytes)
-            if self._has_new_libraries():
-                for module in filter(None, map(imported, sorted(self._untried))):
-                    self._attach(module)
-            self._enter_all()
-            if self.observing:
-                return 0, 0
-            if self._allocators and self._allocators[-1].appetite is Appetite.GREEDY:
-                for allocator in self._allocators[:-1]:
-                    allocator.flush()
-            if self.held_bytes() <= leased_bytes or (held := self._flush()) <= leased_bytes:
-                return 0, 0
-        if held > leased_bytes + max(0, self.beside_bytes):
-            gc.collect()
-        with self.lock:
-            self._flush()
-            held, live = self.usage()
-            return (live, held - live) if held > leased_bytes else (0, 0)
+        leased_bytes = self.leased_bytes + size_bytes + min(0, self.beside_bytes)
+        if self._has_new_libraries():
+            for module in filter(None, map(imported, sorted(self._untried))):
+                self._attach(module)
+        self._enter_all()
+        if self.observing:
+            return 0, 0
+        if self._allocators and self._allocators[-1].appetite is Appetite.GREEDY:
+            for allocator in self._allocators[:-1]:
+                allocator.flush()
+        if self.held_bytes() <= leased_bytes or (held := self._flush()) <= leased_bytes:
+            return 0, 0
+        if collect and held > leased_bytes + max(0, self.beside_bytes):
+            _boundary.aside(gc.collect)
+        self._flush()
+        held, live = self.usage()
+        return (live, held - live) if held > leased_bytes else (0, 0)
 
     def trim(self, lingering_bytes: int = 0) -> None:
         """Gives back caches that the open leases, and one that lingers, do not cover."""
-        with self.lock:
-            if self.held_bytes() > self._limit_for(self.leased_bytes + lingering_bytes):
-                self._flush()
-            if self.blocks and (sum(self._limits.values()) > self.limit_bytes or not self._limits):
-                self._share()
+        if self.held_bytes() > self._limit_for(self.leased_bytes + lingering_bytes):
+            self._flush()
+        if self.blocks and (sum(self._limits.values()) > self.limit_bytes or not self._limits):
+            self._share()
 
     def held_bytes(self) -> int:
-        with self.lock:
-            return sum([allocator.held_bytes() for allocator in self._allocators])
+        return sum([allocator.held_bytes() for allocator in self._allocators])
 
     def usage(self) -> tuple[int, int]:
         """The bytes held, and those of them that are not cache."""
-        with self.lock:
-            held, live = self.held_bytes(), sum(a.live_bytes() for a in self._allocators)
-        # The lock does not stop other threads from allocating between the two readings.
+        held, live = self.held_bytes(), sum(a.live_bytes() for a in self._allocators)
+        # The boundary does not stop other threads from allocating between the two readings.
         return max(held, live), live
 
     def survey(self) -> dict[str, int]:
         """The figures of a ``surveyed`` message: see docs/internals/protocol.md."""
-        with self.lock:
-            self._note_peak()
-            peak, self._surveyed_peak_bytes = self._surveyed_peak_bytes, 0
-            held, live = self.usage()
-            least = sum(allocator.least_bytes() for allocator in self._allocators)
-            managed = sum(allocator.managed_bytes() for allocator in self._allocators)
-            return {"least": least, "held": held, "live": live, "peak": peak, "managed": managed}
+        self._note_peak()
+        peak, self._surveyed_peak_bytes = self._surveyed_peak_bytes, 0
+        held, live = self.usage()
+        least = sum(allocator.least_bytes() for allocator in self._allocators)
+        managed = sum(allocator.managed_bytes() for allocator in self._allocators)
+        return {"least": least, "held": held, "live": live, "peak": peak, "managed": managed}
 
     def enforced(self) -> tuple[str, ...]:
-        with self.lock:
-            direct = {a.name for a in self._allocators if a.enforced() and not self.observing}
-            return tuple(
-                sorted(direct | {a.name for a in self._allocators if a.routes_to() in direct})
-            )
+        direct = {a.name for a in self._allocators if a.enforced() and not self.observing}
+        return tuple(sorted(direct | {a.name for a in self._allocators if a.routes_to() in direct}))
 
     def peak_bytes(self, block: Block) -> int:
-        with self.lock:
-            if block in stack:
-                self._note_peak()
-            return block.peak_bytes
+        if block in stack:
+            self._note_peak()
+        return block.peak_bytes
 
     def grows(self) -> bool:
         return any([block.grows for block in self.blocks])
@@ -202,6 +175,7 @@ class Cap:
         blocks = [block for block in blocks if block.thread == thread] or blocks
         return cast(Grower, blocks[-1]) if blocks and blocks[-1].grows else None
 
+    @_boundary.entry(plain=lambda _, card_bytes: card_bytes)
     def free_bytes(self, card_bytes: int) -> int:
         """What a library is to say is free, in place of the card's figure."""
         if self.observing:
@@ -219,9 +193,12 @@ class Cap:
         """Whether a library's out-of-memory error came from its limit, and not from the card."""
         return any(a.out_of_memory_text(error) and a.met_limit(error) for a in self._allocators)
 
+    def hindrance(self) -> str | None:
+        return next(filter(None, (a.hindrance() for a in self._allocators)), None)
+
     def on_import(self, module: ModuleType) -> None:
-        with self.lock, DeviceKeeping() if self.passive else contextlib.nullcontext():
-            if self.blocks and module.__name__ in self._untried:
+        if self.blocks and module.__name__ in self._untried:
+            with DeviceKeeping(self.passive or self.observing):
                 self._attach(module)
                 self._enter_all()
                 self._share()
@@ -255,23 +232,29 @@ class Cap:
 
     def _move_room(self, needy: Allocator, wanted_bytes: int) -> bool:
         """Returns whether there was room for all that is wanted."""
-        if not LOCK.acquire(timeout=_LOCK_TIMEOUT_S):
-            return False
-        try:
-            self._favour(needy)
-            if needy not in self._limits and not self._limits_growth():
-                needy.lift_limit()
-                return True
-            has_room = needy in self._limits and not self.lacks(wanted_bytes)
-            self._share(needy, wanted_bytes)
-            return has_room
-        finally:
-            LOCK.release()
+        self._favour(needy)
+        if needy not in self._limits and not self._limits_growth():
+            needy.lift_limit()
+            return True
+        has_room = needy in self._limits and not self.lacks(wanted_bytes)
+        self._share(needy, wanted_bytes)
+        return has_room
+
+    def repair(self) -> None:
+        """Sets every library's limit afresh, from the blocks that are on the stack."""
+        self._add_up()
+        self._limits = {}
+        with DeviceKeeping(bool(self._allocators)):
+            if self.blocks:
+                self._enter_all()
+                self._share()
+            else:
+                for allocator in self._allocators:
+                    allocator.lift_limit()
 
     def forget(self) -> None:
         """For a forked child, whose own leases start from nothing."""
         self._limits = {}
-        self.passive = False
         self.leased_bytes = self.limit_bytes = self.beside_bytes = 0
 
     def _add_up(self) -> None:
@@ -285,17 +268,17 @@ class Cap:
         return leased_bytes and max(1, leased_bytes + self.beside_bytes)
 
     def _attach(self, module: ModuleType) -> None:
-        self._untried.discard(module.__name__)
-        try:
+        with ignoring(Exception) as fault:
             if issubclass(kind := library(module.__name__), Allocator):
                 allocator = kind(module, self._device, self)
                 allocator.enter(shared=bool(self._allocators) or self._limits_growth())
                 self._favour(allocator)
-        except Exception as error:
-            warn_uncapped(module.__name__, f"{type(error).__name__}: {error}")
+        self._untried.discard(module.__name__)
+        if fault.text:
+            warn_uncapped(module.__name__, fault.text)
 
     def _favour(self, allocator: Allocator) -> None:
-        others = [other for other in self._allocators if other is not allocator]
+        others = [other for other in self._allocators if other.name != allocator.name]
         self._allocators = sorted([*others, allocator], key=lambda a: a.appetite)
 
     def _enter_all(self) -> None:
@@ -360,9 +343,15 @@ def cap_for(device: int | None) -> Cap:
     return _caps.get(device) or _caps.setdefault(device, Cap(device))
 
 
+@_boundary.entry()
 def _on_import(module: ModuleType) -> None:
     for cap in list(_caps.values()):
         cap.on_import(module)
+
+
+def _repair() -> None:
+    for cap in _caps.values():
+        cap.repair()
 
 
 def _forget_parent() -> None:
@@ -372,4 +361,5 @@ def _forget_parent() -> None:
 
 for _name in LIBRARIES:
     when_imported(_name, _on_import)
+_boundary.repairs.append(_repair)
 os.register_at_fork(after_in_child=_forget_parent)

@@ -13,6 +13,8 @@ from gpu_arbiter._allocators import cupy_sort
 from gpu_arbiter._allocators.base import Allocator, Appetite
 from gpu_arbiter._allocators.cap import Cap
 from gpu_arbiter._allocators.library import Hook
+from gpu_arbiter._boundary import entry, nothing
+from gpu_arbiter._libraries import original
 
 _by_device: dict[int, CupyAllocator] = {}
 
@@ -53,17 +55,20 @@ class CupyAllocator(Allocator):
         return arm
 
     def __init__(self, module: ModuleType, device: int, cap: Cap) -> None:
-        super().__init__(module, device, cap)
+        super().__init__(module, device)
+        self._cap = cap
         self._cuda = module.cuda
         self._runtime = module.cuda.runtime
         self._default_pool = module.get_default_memory_pool()
         self._limit_bytes: int | None = None
+        # What the pool's limit may be if the user has not set it: two, while it is being changed.
+        self._own_limits: list[int | None] = []
         self._users_limit_bytes = 0
         self.unused = cap.passive and not cap.observing
         self._pool().total_bytes()  # Fails now if CUDA does not work.
         self._shared = self.expects_use = False
-        # What the pool held as the job emptied it: now, and since the peak was last taken.
-        self._freeing_bytes = self._freed_bytes = 0
+        # The most that the pool held as the job emptied it, since the peak was last taken.
+        self._freed_bytes = 0
         self._followed: object = None
         self.appetite = Appetite.ROUTED if self.routes_to() else Appetite.ASKS
         if not _by_device:
@@ -95,15 +100,15 @@ class CupyAllocator(Allocator):
 
     def _follow_allocator(self) -> None:
         _wrap_default_pool(self._module)
-        self._followed = self._cuda.get_allocator()
         # While CuPy routes to RMM, RMM gets all its room at once. To ask for it later RMM would
-        # need the GIL, and a C++ thread whose caller holds the GIL would wait for ever.
+        # need the GIL, and a C++ thread whose caller holds the GIL could not have it.
         appetite = Appetite.ROUTED if self.routes_to() else Appetite.ASKS
         if appetite is Appetite.ROUTED:
             self.flush()
         if appetite is not self.appetite:
             self.appetite = appetite
             self._cap.share_again(self)
+        self._followed = self._cuda.get_allocator()
 
     def expect_use(self) -> None:
         self.expects_use = True
@@ -120,15 +125,13 @@ class CupyAllocator(Allocator):
 
     def set_limit(self, limit_bytes: int | None) -> None:
         pool = self._pool()
-        if (current := self._read_limit()) != self._limit_bytes:
+        if (current := self._read_limit()) not in self._own_limits:
             self._users_limit_bytes = current
-        if limit_bytes is None:
-            self._limit_bytes = None
-            pool.set_limit(self._users_limit_bytes)
-        else:
-            # To CuPy, 0 means no limit.
-            self._limit_bytes = max(1, min(limit_bytes, self._users_limit_bytes or limit_bytes))
-            pool.set_limit(self._limit_bytes)
+        if limit_bytes is not None:  # To CuPy, 0 means no limit.
+            limit_bytes = max(1, min(limit_bytes, self._users_limit_bytes or limit_bytes))
+        self._own_limits.append(limit_bytes)
+        pool.set_limit(limit_bytes or self._users_limit_bytes)
+        self._limit_bytes, self._own_limits = limit_bytes, [limit_bytes]
 
     def _read_limit(self) -> int:
         return 0 if self.unused else int(self._pool()._real_limit())
@@ -144,7 +147,7 @@ class CupyAllocator(Allocator):
         return int(pool.used_bytes() + pool.free_bytes())
 
     def take_peak_bytes(self) -> int:
-        peak_bytes = max(self.held_bytes(), self._freeing_bytes, self._freed_bytes)
+        peak_bytes = max(self.held_bytes(), self._freed_bytes)
         self._freed_bytes = 0
         return peak_bytes
 
@@ -157,10 +160,33 @@ class CupyAllocator(Allocator):
     def met_limit(self, error: Any) -> bool:
         return _passes(error, error._limit)
 
-    def should_retry(self, error: Any) -> bool:
+    @entry(plain=nothing)
+    def prepare(self, size: int) -> bool:
+        """For an allocation that may not fit. Returns whether a growing lease has refused it."""
+        pool, cap = self._default_pool, self._cap
+        if self.expects_use:
+            self.expects_use = False
+            if grower := cap.grower():
+                grower.allocates()
+        # The pool was unused, or the user has set a limit and the lower of the two is to stand.
+        if self._limit_bytes not in (None, pool._real_limit()):
+            self.unused = False
+            cap.share_again(self)
+        return _at_limit(pool, size) and not cap.make_room(self, size) and cap.grower() is not None
+
+    @entry(plain=nothing)
+    def should_retry(self, error: Any, size: int, seemed_to_fit: bool) -> bool:
         """Not if it passes the user's own limit, which is read afresh as room is made."""
-        had_room = self._cap.make_room(self, error._size)
-        return had_room and not _passes(error, self._users_limit_bytes)
+        if self.met_limit(error):
+            had_room = self._cap.make_room(self, error._size)
+            return had_room and not _passes(error, self._users_limit_bytes)
+        # The card refused it, or a thread freed memory before CuPy read its total.
+        return not seemed_to_fit or self._cap.await_card(self, size)
+
+
+def _at_limit(pool: Any, size: int) -> bool:
+    """At its limit CuPy collects garbage before it gives up, which takes tens of milliseconds."""
+    return bool(0 < pool._real_limit() < pool.total_bytes() + size and pool.free_bytes() < size)
 
 
 def _passes(error: Any, limit_bytes: int) -> bool:
@@ -169,14 +195,18 @@ def _passes(error: Any, limit_bytes: int) -> bool:
 
 def _watch_set_allocator(cuda: Any) -> None:
     """Importing cuDF or cuML changes the allocator, often in the middle of a lease."""
-    set_allocator = cuda.set_allocator
+    set_allocator = original(cuda, "set_allocator")
+
+    @entry(plain=nothing)
+    def follow() -> None:
+        for allocator in _by_device.values():
+            if allocator._limit_bytes is not None:
+                allocator.enter(allocator._shared)
 
     @functools.wraps(set_allocator)
     def set_and_follow(*args: Any, **kwargs: Any) -> None:
         set_allocator(*args, **kwargs)
-        for allocator in list(_by_device.values()):
-            if allocator._limit_bytes is not None:
-                allocator.enter(allocator._shared)
+        follow()
 
     set_and_follow.__module__ = cuda.__name__  # So that Spark still pickles it by name.
     cuda.set_allocator = set_and_follow
@@ -202,9 +232,8 @@ def _note_use() -> None:
         _Asking.first_use = None
 
 
-@functools.cache
 def _watch_free_memory(cuda: Any) -> None:
-    runtime, card_info = cuda.runtime, cuda.runtime.memGetInfo
+    runtime, card_info = cuda.runtime, original(cuda.runtime, "memGetInfo")
 
     @functools.wraps(card_info)
     def info() -> tuple[int, int]:
@@ -224,8 +253,9 @@ def _watch_free_memory(cuda: Any) -> None:
 
 def _watch_get_limit(cuda: Any, default_pool: Any) -> None:
     """A job that saved the limit and restored it later would keep a growing lease at that size."""
-    real_limit = cuda.MemoryPool.get_limit
+    real_limit = original(cuda.MemoryPool, "get_limit")
 
+    @entry()
     def get_limit(pool: Any) -> Any:
         limit_bytes = real_limit(pool)
         ours = pool is default_pool and _by_device.get(cuda.runtime.getDevice())
@@ -237,18 +267,18 @@ def _watch_get_limit(cuda: Any, default_pool: Any) -> None:
 
 def _watch_emptying(cuda: Any, default_pool: Any) -> None:
     """The pool keeps no peak, so what it held only briefly would pass for another library's."""
-    real_free = cuda.MemoryPool.free_all_blocks
+    real_free = original(cuda.MemoryPool, "free_all_blocks")
+
+    @entry()
+    def note_and_free(ours: CupyAllocator, stream: Any) -> None:
+        ours._freed_bytes = max(ours._freed_bytes, default_pool.total_bytes())
+        real_free(default_pool, stream)
 
     def free_all_blocks(pool: Any, stream: Any = None) -> None:
-        ours = _by_device.get(cuda.runtime.getDevice()) if pool is default_pool else None
-        if ours:
-            ours._freeing_bytes = pool.total_bytes()
-        try:
+        if ours := pool is default_pool and _by_device.get(cuda.runtime.getDevice()):
+            note_and_free(ours, stream)
+        else:
             real_free(pool, stream)
-        finally:
-            if ours:
-                ours._freed_bytes = max(ours._freed_bytes, ours._freeing_bytes)
-                ours._freeing_bytes = 0
 
     _set_on_class(cuda.MemoryPool, _real_free=real_free, free_all_blocks=free_all_blocks)
 
@@ -289,30 +319,17 @@ class _Asking:
         allocator = _by_device and _by_device.get(self._cuda.runtime.getDevice())
         if not allocator:
             return self._malloc(size)
-        pool, cap = self.__self__, allocator._cap
-        if allocator.expects_use:
-            allocator.expects_use = False
-            if grower := cap.grower():
-                grower.allocates()
-        # The pool was unused, or the user has set a limit and the lower of the two is to stand.
-        if allocator._limit_bytes not in (None, pool._real_limit()):
-            allocator.unused = False
-            cap.share_again(allocator)
-        # At its limit CuPy collects garbage before it gives up, which takes tens of milliseconds.
-        at_limit = 0 < pool._real_limit() < pool.total_bytes() + size and pool.free_bytes() < size
-        refused = at_limit and not cap.make_room(allocator, size) and cap.grower() is not None
+        # Most allocations change nothing of ours, and so need not cross the boundary.
+        pool = self.__self__
+        unusual = allocator.expects_use or allocator._limit_bytes not in (None, pool._real_limit())
+        refused = (unusual or _at_limit(pool, size)) and allocator.prepare(size)
         seemed_to_fit = False
         while True:
             try:
                 return self._malloc(size)
             except self._cuda.memory.OutOfMemoryError as error:
                 allocator.unused = False
-                if refused:  # One allocation is refused once.
+                # One allocation is refused once.
+                if refused or not allocator.should_retry(error, size, seemed_to_fit):
                     raise
-                if allocator.met_limit(error):
-                    retry = allocator.should_retry(error)
-                else:  # The card refused it, or a thread freed memory before CuPy read its total.
-                    retry = not seemed_to_fit or cap.await_card(allocator, size)
-                    seemed_to_fit = True
-                if not retry:
-                    raise
+                seemed_to_fit |= not allocator.met_limit(error)

@@ -10,12 +10,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from gpu_arbiter._libraries import original
+
 
 def guard(cupy: Any) -> None:
     thrust = cupy.cuda.thrust
     if tuple(map(int, cupy.__version__.split(".")[:2])) < (14, 1) and thrust.available:
         for name in ("argsort", "lexsort", "sort"):
-            setattr(thrust, name, _raising(cupy.cuda, getattr(thrust, name)))
+            setattr(thrust, name, _raising(cupy.cuda, original(thrust, name)))
 
 
 def _raising(cuda: Any, sort: Callable[..., None]) -> Callable[..., None]:

@@ -21,7 +21,8 @@ class FixedAllocator(Allocator):
     start: Start | None = None  # It asks for itself, as it starts on the GPU.
 
     def __init__(self, module: ModuleType, device: int, cap: Cap) -> None:
-        super().__init__(module, device, cap)
+        super().__init__(module, device)
+        self._cap = cap
         self._cappable = True
         self._limited = False
         self._room_bytes: int | None = None

@@ -11,6 +11,8 @@ from typing import Any
 
 from gpu_arbiter._allocators.cap import Cap
 from gpu_arbiter._allocators.fixed import FixedAllocator
+from gpu_arbiter._boundary import entry
+from gpu_arbiter._libraries import original
 
 
 class JaxAllocator(FixedAllocator):
@@ -21,7 +23,7 @@ class JaxAllocator(FixedAllocator):
         if "cuda" in bridge._backends:
             self._give_up(self._too_late())
             return
-        make_client = bridge.xla_client.make_c_api_client
+        make_client = original(bridge.xla_client, "make_c_api_client", device)
 
         @functools.wraps(make_client)
         def make_limited_client(
@@ -33,6 +35,7 @@ class JaxAllocator(FixedAllocator):
 
         bridge.xla_client.make_c_api_client = make_limited_client
 
+    @entry(plain=lambda _, options: options)
     def _limit(self, options: dict[str, Any]) -> dict[str, Any]:
         from gpu_arbiter import _cuda
 

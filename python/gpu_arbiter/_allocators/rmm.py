@@ -11,14 +11,16 @@ import collections
 import contextlib
 import functools
 import re
-import threading
+from _thread import get_ident
 from types import ModuleType
 from typing import Any
 
+from gpu_arbiter._allocators import native
 from gpu_arbiter._allocators.base import MIB, Allocator, warn_uncapped
 from gpu_arbiter._allocators.blocks import Need
 from gpu_arbiter._allocators.cap import Cap
 from gpu_arbiter._allocators.rmm_meter import Meter, chain
+from gpu_arbiter._boundary import entry, nothing
 from gpu_arbiter._errors import GpuLeaseError
 
 # The resources that keep memory for themselves, and the argument that sizes each from the card.
@@ -28,7 +30,12 @@ _POOLS = {
     "PoolMemoryResource": "initial_pool_size",
 }
 
-# By device. Any thread may append a meter. Only the holder of the cap's lock removes one.
+_GIL_WAS_HELD = (
+    f"A C++ thread needed the GIL to ask for more, and could not get it for {native.PATIENCE_S} s. "
+    "Release the GIL around that call, or put the call in a gpu_lease(mb=...) that is large enough."
+)
+
+# By device.
 _meters: dict[int, list[Meter]] = collections.defaultdict(list)
 _allocators: dict[int, RmmAllocator] = {}
 
@@ -38,13 +45,14 @@ class RmmAllocator(Allocator):
     capped_at_once = True
 
     def __init__(self, module: ModuleType, device: int, cap: Cap) -> None:
-        super().__init__(module, device, cap)
+        super().__init__(module, device)
+        self._cap = cap
         watch(module)
         self._mr = module.mr
         self._gpu = module._cuda.gpu
         self._meters = _meters[device]
         self._favourite: Meter | None = None  # It has the spare room.
-        self._asking = threading.local()
+        self._asking: dict[int, Meter] = {}  # By thread.
         self._dropped_peak_bytes = 0
         self._warned = False
         self.limited = False
@@ -94,7 +102,7 @@ class RmmAllocator(Allocator):
     def _hand_over(self, limit_bytes: int) -> None:
         """Holds each meter to what it has, but for the one that asks, or else the favourite."""
         self.flush()
-        needy = self._favourite = getattr(self._asking, "meter", None) or self._favourite
+        needy = self._favourite = self._asking.get(get_ident()) or self._favourite
         for other in self._meters[:]:
             if other is not needy:
                 other.set_limit(other.held_bytes())
@@ -104,7 +112,7 @@ class RmmAllocator(Allocator):
 
     def ask(self, meter: Meter, size_bytes: int = 0, by_card: bool = False) -> bool:
         """Gives ``meter`` the spare room. Returns whether an allocation should be tried again."""
-        self._asking.meter = meter
+        self._asking[get_ident()] = meter
         need: Need = "flexible" if meter.is_pool_doubling(size_bytes) else "firm"
         try:
             if by_card:
@@ -115,9 +123,10 @@ class RmmAllocator(Allocator):
             self._cap.share_again(self)
             return False
         finally:
-            self._asking.meter = None
+            self._asking.pop(get_ident(), None)
 
     def lift_limit(self) -> None:
+        self.limited = False
         self.flush()
         for meter in self._meters[:]:
             meter.set_limit(None)
@@ -154,6 +163,9 @@ class RmmAllocator(Allocator):
         # Some releases go on to quote the limiter's huge figures.
         return re.sub(r"(Exceeded memory limit(?: \(failed to allocate [^,)]*\))?).*", r"\1", text)
 
+    def hindrance(self) -> str | None:
+        return _GIL_WAS_HELD if native.gave_up_on_gil() else None
+
     def met_limit(self, error: BaseException) -> bool:
         return "Exceeded memory limit" in str(error)
 
@@ -181,12 +193,17 @@ def _metered(mr: Any, device: int, resource: Any) -> tuple[Meter, Any]:
 
 
 def _on_limit(device: int, meter: Meter, size_bytes: int, by_card: bool) -> bool:
-    allocator = _allocators.get(device)
-    # RMM would turn a refused lease into a RuntimeError. Its own error is given the reason later.
-    with contextlib.suppress(GpuLeaseError):
-        if allocator is not None and allocator.ask(meter, size_bytes, by_card):
-            return True
+    if _ask(device, meter, size_bytes, by_card):
+        return True
     return not by_card and any(handler(size_bytes) for handler in meter.handlers)
+
+
+@entry(plain=nothing)
+def _ask(device: int, meter: Meter, size_bytes: int, by_card: bool) -> bool:
+    # cuDF spills at RMM's own error, which is given the reason later.
+    with contextlib.suppress(GpuLeaseError):
+        return device in _allocators and _allocators[device].ask(meter, size_bytes, by_card)
+    return False
 
 
 def watch(rmm: Any) -> None:
@@ -200,6 +217,7 @@ def watch(rmm: Any) -> None:
     set_resource = mr._set_unmetered = mr.set_per_device_resource
 
     @functools.wraps(set_resource)
+    @entry(plain=set_resource)
     def set_per_device_resource(device: int, mr: Any) -> None:
         set_resource(device, mr)
         if (allocator := _allocators.get(device)) and allocator.limited:
@@ -236,17 +254,21 @@ def _metered_pool_class(rmm: Any, original: Any) -> type:
         def __instancecheck__(cls, instance: object) -> bool:
             return issubclass(type(instance), original if cls is Pool else cls)
 
+    @entry(plain=lambda upstream, args, kwargs: (upstream, args, kwargs))
+    def arguments(upstream: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if all(type(r).__name__ != "PinnedHostMemoryResource" for r in chain(upstream)):
+            device = rmm._cuda.gpu.getDevice()
+            meter, upstream = _metered(rmm.mr, device, upstream)
+            meter.feeds_pool |= original.__name__ == "PoolMemoryResource"
+            if (allocator := _allocators.get(device)) and allocator.limited:
+                allocator.ask(meter)
+                if not meter.exempt:
+                    args, kwargs = _sized(original.__name__, meter.room_bytes(), args, kwargs)
+        return upstream, args, kwargs
+
     class Pool(original, metaclass=StandsForOriginal):  # type: ignore[misc]
         def __new__(cls, upstream_mr: Any, *args: Any, **kwargs: Any) -> Any:
-            metered = upstream_mr
-            if all(type(r).__name__ != "PinnedHostMemoryResource" for r in chain(upstream_mr)):
-                device = rmm._cuda.gpu.getDevice()
-                meter, metered = _metered(rmm.mr, device, upstream_mr)
-                meter.feeds_pool |= original.__name__ == "PoolMemoryResource"
-                if (allocator := _allocators.get(device)) and allocator.limited:
-                    allocator.ask(meter)
-                    if not meter.exempt:
-                        args, kwargs = _sized(original.__name__, meter.room_bytes(), args, kwargs)
+            metered, args, kwargs = arguments(upstream_mr, args, kwargs)
             pool = original.__new__(cls, metered, *args, **kwargs)
             pool._users_upstream = upstream_mr
             return pool

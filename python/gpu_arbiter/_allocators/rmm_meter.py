@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-import threading
 import weakref
+from _thread import get_ident
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from gpu_arbiter._allocators import native
+from gpu_arbiter._allocators.rmm_callback import failure_adaptor
 
 # No real allocation is this large, and every ballast is larger.
 _HUGE_BYTES = 1 << 52
@@ -25,6 +28,12 @@ _STATELESS = ("CudaMemoryResource", "ManagedMemoryResource", "SystemMemoryResour
 _MANAGED = ("ManagedMemoryResource", "SamHeadroomMemoryResource", "SystemMemoryResource")
 
 OnLimit = Callable[["Meter", int, bool], bool]
+
+
+class _Nowhere(BaseException):
+    """Takes any arguments, and passes for an address. It has no bytecode for a signal to stop."""
+
+    __index__ = __int__ = _ALIGNMENT_BYTES.__index__
 
 
 def chain(resource: Any) -> Iterator[Any]:
@@ -50,12 +59,10 @@ class Meter:
         others_references = sys.getrefcount(upstream)
         self.upstream = upstream
         self._statistics = mr.StatisticsResourceAdaptor(upstream)
-        nothing = mr.CallbackMemoryResource(lambda *_: _ALIGNMENT_BYTES, lambda *_: None)
+        nothing = mr.CallbackMemoryResource(_Nowhere, _Nowhere)
         bins = mr.BinningMemoryResource(nothing)
         refusals = _Refusals(self, on_limit)
-        bins.add_bin(
-            _HUGE_BYTES, mr.FailureCallbackResourceAdaptor(self._statistics, refusals.below_limiter)
-        )
+        bins.add_bin(_HUGE_BYTES, failure_adaptor(mr, self._statistics, refusals.below_limiter))
         self._limiter = mr.LimitingResourceAdaptor(bins, _KEEL_BYTES + 2 * _HUGE_BYTES)
         self._limiter.allocate(_KEEL_BYTES)
         # cuDF will not spill if it finds a failure callback in the chain. It does not look in bins.
@@ -63,7 +70,7 @@ class Meter:
         kind = mr.BinningMemoryResource
         self.resource = (_disguised(kind, type(upstream)) if self._stateless else kind)(upstream)
         self.resource.add_bin(
-            _HUGE_BYTES, mr.FailureCallbackResourceAdaptor(self._limiter, refusals.above_limiter)
+            _HUGE_BYTES, failure_adaptor(mr, self._limiter, refusals.above_limiter)
         )
         # A pool below the meter grows out of its sight.
         self.pools = [r for r in chain(upstream) if hasattr(r, "pool_size")]
@@ -80,7 +87,7 @@ class Meter:
         self.managed = any(type(r).__name__ in _MANAGED for r in chain(upstream))
         # While it is exempt it has no limit, and reports nothing as held.
         self.exempt = self.feeds_pool = False
-        self._ballast_bytes = 0
+        self._last_ballast_bytes = 0
         # RMM before 24.08 cannot restart its peak.
         self._counts_peaks = hasattr(self._statistics, "push_counters")
         self._base_bytes = 0
@@ -112,7 +119,12 @@ class Meter:
         return times > 0 and self.used_bytes() >> times.bit_length() - 1 == size_bytes
 
     def used_bytes(self) -> int:
-        return max(0, 2 * _HUGE_BYTES - self._ballast_bytes - self.room_bytes())
+        counted_bytes = 2 * _HUGE_BYTES - self.room_bytes()
+        return max(0, counted_bytes - self._ballast_bytes(counted_bytes))
+
+    def _ballast_bytes(self, counted_bytes: int) -> int:
+        """The limiter's count shows whether there is any, even after a change was cut short."""
+        return self._last_ballast_bytes if counted_bytes > _HUGE_BYTES // 2 else 0
 
     def held_bytes(self) -> int:
         """A pool never shrinks, so all of it is held."""
@@ -130,7 +142,9 @@ class Meter:
     def take_peak_bytes(self) -> int:
         if not self._counts_peaks:
             return self.held_bytes()
-        peak = self._base_bytes + int(self._statistics.pop_counters().peak_bytes)
+        peak = 0
+        with contextlib.suppress(IndexError):  # The last call was cut short.
+            peak = self._base_bytes + int(self._statistics.pop_counters().peak_bytes)
         # This returns the totals so far, and starts new counters from zero.
         self._base_bytes = int(self._statistics.push_counters().current_bytes)
         held = self.held_bytes() if self.pools else self._base_bytes
@@ -142,18 +156,19 @@ class Meter:
 
     def set_limit(self, limit_bytes: int | None) -> None:
         limit_bytes = None if self.exempt else limit_bytes
+        ballast_bytes = self._ballast_bytes(2 * _HUGE_BYTES - self.room_bytes())
         if limit_bytes is not None:
             limit_bytes -= limit_bytes % _ALIGNMENT_BYTES
-            if self._ballast_bytes == 2 * _HUGE_BYTES - limit_bytes:
+            if ballast_bytes == 2 * _HUGE_BYTES - limit_bytes:
                 return
-        if self._ballast_bytes:
-            self._limiter.deallocate(_ALIGNMENT_BYTES, self._ballast_bytes)
-            self._ballast_bytes = 0
-        while limit_bytes is not None and not self._ballast_bytes:
+        if ballast_bytes:
+            self._limiter.deallocate(_ALIGNMENT_BYTES, ballast_bytes)
+        while limit_bytes is not None:
             room = max(limit_bytes, self.used_bytes()) // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES
+            self._last_ballast_bytes = 2 * _HUGE_BYTES - room
             with contextlib.suppress(MemoryError):  # Another thread got in first.
-                self._limiter.allocate(2 * _HUGE_BYTES - room)
-                self._ballast_bytes = 2 * _HUGE_BYTES - room
+                self._limiter.allocate(self._last_ballast_bytes)
+                return
 
 
 def _disguised(kind: type, other: type) -> type:
@@ -168,15 +183,15 @@ class _Refusals:
         # A strong reference would make a cycle, and the upstream would wait for the collector.
         self._meter = weakref.ref(meter)
         self._on_limit = on_limit
-        # Not a thread-local, which a C++ thread would lose between the two callbacks.
-        self._threads: set[int] = set()
+        # Not by thread: a different one may make each call for a C++ thread.
+        self._sizes: dict[int, bool] = {}
 
-    def below_limiter(self, size_bytes: int) -> bool:
-        self._threads.add(threading.get_ident())
+    def below_limiter(self, size_bytes: int, *_: int) -> bool:
+        self._sizes[size_bytes] = True
         return False
 
-    def above_limiter(self, size_bytes: int) -> bool:
-        by_upstream = (thread := threading.get_ident()) in self._threads
-        self._threads.discard(thread)
-        meter = self._meter()
-        return meter is not None and self._on_limit(meter, size_bytes, by_upstream)
+    def above_limiter(self, size_bytes: int, *_: int) -> bool:
+        by_upstream, meter = self._sizes.pop(size_bytes, False), self._meter()
+        if meter is None or get_ident() in native.deferred:  # A pool tries smaller sizes.
+            return False
+        return self._on_limit(meter, size_bytes, by_upstream)

@@ -12,6 +12,8 @@ from typing import Any
 from gpu_arbiter._allocators.base import MIB
 from gpu_arbiter._allocators.cap import Cap
 from gpu_arbiter._allocators.fixed import FixedAllocator
+from gpu_arbiter._boundary import entry, nothing
+from gpu_arbiter._libraries import original
 
 
 class TensorFlowAllocator(FixedAllocator):
@@ -25,8 +27,8 @@ class TensorFlowAllocator(FixedAllocator):
             if self._config.get_visible_devices("GPU"):
                 self._give_up(self._too_late())
             return
-        initialize = eager.Context.ensure_initialized
-        starting = threading.Lock()
+        initialize = original(eager.Context, "ensure_initialized", device)
+        starting = threading.RLock()
 
         @functools.wraps(initialize)
         def initialize_limited(context: Any) -> None:
@@ -38,6 +40,7 @@ class TensorFlowAllocator(FixedAllocator):
 
         eager.Context.ensure_initialized = initialize_limited
 
+    @entry(plain=nothing)
     def _limit(self) -> None:
         config = self._config
         if not (visible := config.get_visible_devices("GPU")):

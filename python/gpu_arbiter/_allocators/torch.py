@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -14,13 +13,20 @@ from gpu_arbiter._allocators.cap import Cap
 from gpu_arbiter._allocators.library import Hook
 from gpu_arbiter._allocators.torch_cudnn import is_trying_workspace
 from gpu_arbiter._allocators.torch_peak import NOTHING, Peak
-from gpu_arbiter._libraries import rebind
+from gpu_arbiter._boundary import entry, nothing
+from gpu_arbiter._cuda import DeviceKeeping
+from gpu_arbiter._foreign import ignoring
+from gpu_arbiter._libraries import original, rebind
 
 # How often an allocation is tried again although it seemed to fit.
 _MAX_FAILURES = 32
 
 # cuDNN may find no algorithm at all with less, so this much is worth a wait.
 _LEAST_WORKSPACE_BYTES = 256 * MIB
+
+# What is to be done as PyTorch starts CUDA. The latter is by device, and removes itself.
+_before_start: list[Callable[[], None]] = []
+_after_start: dict[int, Callable[[], None]] = {}
 
 
 class TorchAllocator(Allocator):
@@ -35,15 +41,15 @@ class TorchAllocator(Allocator):
         """Once patched it tells of its next allocation, and most tasks never make one."""
         if module.version.cuda is None:
             return lambda: None
-        cuda, lazy_init = module.cuda, module.cuda._lazy_init
-        arm_names = super().watch_uses(module, hook)
+        cuda, arm_names = module.cuda, super().watch_uses(module, hook)
 
-        @functools.wraps(lazy_init)
-        def lease_and_init() -> None:
-            if not cuda._initialized and hook.in_task():
-                start: Start = "auto" if _patch_for(module).obstacle else "grow"
-                hook.use(start, error=cuda.OutOfMemoryError)
-            lazy_init()
+        @entry(plain=nothing)
+        def first_start() -> Start:
+            return "auto" if _patch_for(module).obstacle else "grow"
+
+        def lease() -> None:
+            if hook.in_task():
+                hook.use(first_start(), error=cuda.OutOfMemoryError)
 
         def arm() -> None:
             if hook.in_task():
@@ -51,24 +57,28 @@ class TorchAllocator(Allocator):
                 if _patch_for(module).obstacle and cuda._initialized:
                     arm_names()
 
-        rebind("torch", "_lazy_init", lazy_init, lease_and_init)
+        _before_start.append(lease)
+        _watch_start(cuda)
         return arm
 
     def __init__(self, module: ModuleType, device: int, cap: Cap) -> None:
-        super().__init__(module, device, cap)
+        super().__init__(module, device)
+        self._cap = cap
         self.appetite = Appetite.NONE
         self._cuda = module.cuda
         self._cappable = module.version.cuda is not None
         self._patch: Any = None
         self._measured = False
         self._limit_bytes: int | None = None
+        self._is_limited = False
         self._total_bytes = 0
         self._fraction = self._users_fraction = 1.0
         self._peak = Peak(lambda: self._statistic("reserved_bytes"))
         if self._cuda.is_initialized():
             self._start()
         elif self._cappable:
-            self._cuda._lazy_call(self._start_and_take_room)
+            _after_start[device] = self._start_and_take_room
+            _watch_start(self._cuda)
 
     def _start(self) -> None:
         if self._cuda.get_allocator_backend() == "pluggable":
@@ -79,46 +89,46 @@ class TorchAllocator(Allocator):
         self._follow_fraction(self._module._C)
         self._follow_free_memory(self._module._C)
         self._total_bytes = self._cuda.get_device_properties(self._device).total_memory
-        self._peak.follow(self._module._C)
+        self._peak.follow(self._module._C, self._device)
         self.appetite = Appetite.GREEDY
 
+    @entry(plain=nothing)
     def _start_and_take_room(self) -> None:
-        """PyTorch would raise a fault of ours from the user's first use of CUDA."""
-        try:
-            # A recall that set the limit meanwhile would wait for PyTorch's start, with this lock.
-            with self._cap.lock:
-                self._start()
-                if self._limit_bytes is not None or self._cap.grows():
-                    self.enter(shared=False)
-                if self._cappable and self._cap.grows():
-                    self._cap.share_again(self)
-                elif self._cappable:
-                    self._cap.give_rest(self)
-        except Exception as error:
+        """A fault of ours must not fail the user's first use of CUDA."""
+        with ignoring(Exception) as fault, DeviceKeeping(self._cap.observing):
+            self._start()
+            if self._limit_bytes is not None or self._cap.grows():
+                self.enter(shared=False)
+            if self._cappable and self._cap.grows():
+                self._cap.share_again(self)
+            elif self._cappable:
+                self._cap.give_rest(self)
+        if fault.text:
             self._cappable, self._total_bytes = False, 0
-            warn_uncapped(self.name, error)
+            warn_uncapped(self.name, fault.text)
+        _after_start.pop(self._device, None)
 
     def _follow_fraction(self, native: Any) -> None:
         """The lower of the user's fraction and ours stands. Before 2.6 there is no getter."""
-        self._set_fraction = native._cuda_setMemoryFraction
-        get_fraction: Any = getattr(native, "_cuda_getMemoryFraction", None)
+        self._set_fraction = original(native, "_cuda_setMemoryFraction", self._device)
 
+        @entry()
         def set_users(fraction: float, device: int) -> None:
             if device != self._device:
                 self._set_fraction(fraction, device)
             elif fraction != self._fraction or self._limit_bytes is None:
-                with self._cap.lock:
-                    self._users_fraction = fraction
-                    self._apply()
+                self._users_fraction = fraction
+                self._apply()
 
         def get_users(device: int) -> Any:
             grows = device == self._device and self._cap.grows()
             return self._users_fraction if grows else get_fraction(device)
 
         native._cuda_setMemoryFraction = set_users
-        if get_fraction:
-            # The cudaMallocAsync backend gives "no limit" as a huge fraction, which cannot be set.
-            self._fraction = self._users_fraction = min(1.0, get_fraction(self._device))
+        if hasattr(native, "_cuda_getMemoryFraction"):
+            get_fraction = original(native, "_cuda_getMemoryFraction", self._device)
+            if not self._is_limited:  # The cudaMallocAsync backend's "no limit" is a huge fraction.
+                self._fraction = self._users_fraction = min(1.0, get_fraction(self._device))
             native._cuda_getMemoryFraction = get_users
 
     def _follow_free_memory(self, native: Any) -> None:
@@ -130,10 +140,11 @@ class TorchAllocator(Allocator):
 
             return info
 
-        self._card_info = native._cudart.cudaMemGetInfo
+        self._card_info = original(native._cudart, "cudaMemGetInfo", self._device)
         native._cudart.cudaMemGetInfo = following(self._card_info)
         if hasattr(native, "_accelerator_getMemoryInfo"):
-            native._accelerator_getMemoryInfo = following(native._accelerator_getMemoryInfo)
+            card_info = original(native, "_accelerator_getMemoryInfo", self._device)
+            native._accelerator_getMemoryInfo = following(card_info)
 
     def enter(self, shared: bool) -> None:
         if not self._total_bytes:
@@ -143,11 +154,11 @@ class TorchAllocator(Allocator):
         if not self._cap.passive and self._cuda.current_device() != self._device:
             self._cuda.set_device(self._device)
         if self._cap.grows() and self._patch is None:
-            self._patch = _patch_for(self._module)
-            self._patch.listeners[self._device] = self
-            if not self._patch.works() and not self._cap.observing:
-                why = self._patch.obstacle
-                warn_uncapped(self.name, f"{why}, so automatic leases only measure it")
+            patch = _patch_for(self._module)
+            patch.listeners[self._device] = self
+            if not patch.works() and not self._cap.observing:
+                warn_uncapped(self.name, f"{patch.obstacle}, so automatic leases only measure it")
+            self._patch = patch
         self._measured = (
             self._cap.grows() and not self._cap.observing and bool(self._patch.obstacle)
         )
@@ -156,14 +167,19 @@ class TorchAllocator(Allocator):
         if self._patch is not None:
             self._patch.expect_use()
 
+    @entry(plain=nothing)
     def on_use(self) -> None:
+        self._use()
+
+    def _use(self) -> None:
         if grower := self._cap.grower():
             grower.allocates()
 
+    @entry(plain=nothing)
     def should_retry(self, size_bytes: int, failures: int) -> bool:
         needed_bytes = wanted_bytes = _segment_bytes(size_bytes)
         if self._users_fraction < 1 and not self._fits(needed_bytes, self._users_fraction):
-            self.on_use()  # So that the error is not put down to an earlier refusal.
+            self._use()  # So that the error is not put down to an earlier refusal.
             return False
         optional = size_bytes > _LEAST_WORKSPACE_BYTES and is_trying_workspace()
         need: Need = "optional" if optional else "firm"
@@ -184,11 +200,12 @@ class TorchAllocator(Allocator):
             return True  # Another thread may have taken the room already, and may give it back.
         return (had_room or not self._cap.grower()) and self._fits(needed_bytes, self._fraction)
 
+    @entry(plain=nothing)
     def workspace_bytes(self, largest_bytes: int) -> int:
         """The search is kept to what needs no wait."""
-        if self._cap.observing or not self._cap.grower():
+        if self._cap.observing or not (grower := self._cap.grower()):
             return largest_bytes
-        return max(self._cap.free_bytes(self._card_info(self._device)[0]), _LEAST_WORKSPACE_BYTES)
+        return max(grower.free_bytes(self._card_info(self._device)[0]), _LEAST_WORKSPACE_BYTES)
 
     def _fits(self, size_bytes: int, fraction: float) -> bool:
         return self.held_bytes() + size_bytes <= fraction * self._total_bytes
@@ -197,10 +214,11 @@ class TorchAllocator(Allocator):
         return self._cappable and not self._measured
 
     def set_limit(self, limit_bytes: int | None) -> None:
-        was_limited = self._limit_bytes is not None
         self._limit_bytes = None if self._measured else limit_bytes
-        if self._total_bytes and (was_limited or self._limit_bytes is not None):
+        self._is_limited |= bool(self._total_bytes) and self._limit_bytes is not None
+        if self._is_limited:
             self._apply()
+            self._is_limited = self._limit_bytes is not None
 
     def _apply(self) -> None:
         self._fraction = self._users_fraction
@@ -227,7 +245,7 @@ class TorchAllocator(Allocator):
     def flush(self) -> None:
         """A free would spoil a graph that this thread captures. Another's may refuse it."""
         if self._total_bytes:
-            with self._cuda.device(self._device), contextlib.suppress(RuntimeError):
+            with self._cuda.device(self._device), ignoring(RuntimeError):
                 if not self._cuda.is_current_stream_capturing():
                     self._cuda.empty_cache()
 
@@ -241,6 +259,21 @@ class TorchAllocator(Allocator):
         room_bytes = self._fraction * self._total_bytes - self.held_bytes()
         card_bytes = self._card_info(self._device)[0]
         return self._fraction < 1 and room_bytes < max(card_bytes, requested_bytes(error) * 0.99)
+
+
+def _watch_start(cuda: Any) -> None:
+    """Not by ``_lazy_call``, which would turn the job's own exception into one of PyTorch's."""
+    lazy_init = original(cuda, "_lazy_init")
+
+    @functools.wraps(lazy_init)
+    def start() -> None:
+        for step in [] if cuda._initialized else _before_start:
+            step()
+        lazy_init()
+        for step in list(_after_start.values()) if cuda._initialized else []:
+            step()
+
+    rebind("torch", "_lazy_init", lazy_init, start)
 
 
 def _patch_for(module: ModuleType) -> Any:

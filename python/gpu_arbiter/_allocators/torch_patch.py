@@ -11,15 +11,17 @@ each process, and ``GPU_ARBITER_PATCH_TORCH=0`` turns it off.
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import os
-import pkgutil
-import threading
+from _thread import get_ident
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_void_p, py_object
 from typing import Any, Protocol
+
+from gpu_arbiter._allocators import native
+from gpu_arbiter._foreign import ignoring
+from gpu_arbiter._libraries import original
 
 _CURRENT_ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
 
@@ -38,17 +40,11 @@ _HEADER_BYTES = 2 * ctypes.sizeof(c_void_p)
 # PyTorch refuses this much before it touches the device, its cache or its counters.
 _SELF_TEST_BYTES = 1 << 60
 
-_OnUse = CFUNCTYPE(None, POINTER(c_bool))
-_OnFailure = CFUNCTYPE(None, c_size_t, c_int, POINTER(c_bool))
-_OnSearch = CFUNCTYPE(None, POINTER(c_size_t))
-
 
 class _Links(ctypes.Structure):
     _fields_ = [
         *((name, c_void_p) for name in _METHODS),
-        ("on_use", _OnUse),
-        ("on_failure", _OnFailure),
-        ("on_search", _OnSearch),
+        *((name, py_object) for name in ("on_use", "on_failure", "on_search")),
         ("expects_use", c_bool),
     ]
 
@@ -66,7 +62,7 @@ class Listener(Protocol):
 
 
 class Patch:
-    """Made at most once in a process, at any time. That does not start CUDA.
+    """A process has one, which can be installed at any time. That does not start CUDA.
 
     Attributes:
         obstacle: Why it cannot work in this process, if it cannot.
@@ -77,18 +73,20 @@ class Patch:
         self.obstacle: str | None = None
         self.listeners: dict[int, Listener] = {}
         self._torch = torch
-        self._tested = self._heard = False
-        self._raised = threading.local()
+        self._installed = self._tested = self._heard = False
         if os.environ.get("GPU_ARBITER_PATCH_TORCH") == "0":
             self.obstacle = "GPU_ARBITER_PATCH_TORCH=0 is set"
-        else:
+
+    def install(self) -> None:
+        if not self._installed:
             self._attempt(self._install)
+            self._installed = True
 
     def works(self) -> bool:
         """Tests it, the first time. CUDA must have started."""
-        if not self._tested and not self.obstacle:
-            self._tested = True
+        if not self._tested:
             self._attempt(self._test)
+            self._tested = True
         return not self.obstacle
 
     def expect_use(self) -> None:
@@ -96,116 +94,111 @@ class Patch:
             self._links.expects_use = True
 
     def _attempt(self, step: Callable[[], None]) -> None:
-        try:
-            step()
-        except Exception as error:
-            self.obstacle = f"this release's allocator cannot be patched ({error!r})"
+        with ignoring(Exception) as fault:
+            if not self.obstacle:
+                step()
+        if fault.text:
+            self.obstacle = f"this release's allocator cannot be patched ({fault.text})"
 
     def _install(self) -> None:
-        theirs, ours = ctypes.CDLL(self._torch._C.__file__, os.RTLD_NOLOAD), _load_library()
+        theirs, ours = ctypes.CDLL(self._torch._C.__file__, os.RTLD_NOLOAD), native.library()
         links = self._links = _Links.in_dll(ours, "arbiter_links")
-        links.on_use = _OnUse(self._callback(self._on_use))
-        links.on_failure = _OnFailure(self._callback(self._on_failure))
-        links.on_search = _OnSearch(self._callback(self._on_search))
+        links.on_use = self._callback(self._on_use)
+        links.on_failure = self._callback(self._on_failure)
+        links.on_search = self._callback(self._on_search)
 
         exported = _exported_table(theirs)
-        pointer = c_void_p.from_address(c_void_p.in_dll(theirs, _CURRENT_ALLOCATOR).value or 0)
-        original = pointer.value or 0
-        table = type(exported)(*type(exported).from_address(original - _HEADER_BYTES))
+        allocator = c_void_p.in_dll(theirs, _CURRENT_ALLOCATOR).value or 0
+        pointer = c_void_p.from_address(allocator)
+        unpatched = _unpatched.setdefault(allocator, pointer.value or 0)
+        table = type(exported)(*type(exported).from_address(unpatched - _HEADER_BYTES))
         for name, symbol in _METHODS.items():
-            slot = list(exported).index(_address(theirs[f"_Z{_EXPORTED}{symbol}"]))
+            slot = list(exported).index(native.address(theirs[f"_Z{_EXPORTED}{symbol}"]))
             setattr(links, name, table[slot])
-            table[slot] = _address(ours[f"patched_{name}"])
+            table[slot] = native.address(ours[f"patched_{name}"])
 
         # Another thread may be inside these at any time, even as Python exits.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((links, table)))
-        self._undo = functools.partial(setattr, pointer, "value", original)
+        ctypes.pythonapi.Py_IncRef(py_object((links, table)))
+        self._undo = functools.partial(setattr, pointer, "value", unpatched)
         atexit.register(self._undo)
         pointer.value = ctypes.addressof(table) + _HEADER_BYTES
 
     def _test(self) -> None:
         self._links.expects_use = False
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             self._torch.UntypedStorage(_SELF_TEST_BYTES, device="cuda")
         if not self._heard:
             self._undo()
             raise RuntimeError("its errors are not seen")
-        self._raise_in_place_of(self._torch.cuda.OutOfMemoryError)
+        _raise_orphans_in_place_of(self._torch.cuda.OutOfMemoryError)
 
-    def _callback(self, method: Callable[..., None]) -> Callable[..., None]:
-        """No exception can pass through C++, so it waits to take the place of PyTorch's."""
+    def _callback(self, method: Callable[[int, int], int]) -> Callable[[int, int], int]:
+        """Inside ``torch.compile``, every Python function that runs would be compiled."""
         frames = self._torch._C._dynamo.eval_frame
+        refused = native.deferred
 
-        def callback(*arguments: Any) -> None:
-            # Inside torch.compile, every Python function that runs would be compiled.
+        def callback(size_bytes: int, count: int) -> int:
             compiler = frames.set_eval_frame(None)
             try:
-                self._raised.error = None
-                method(*arguments)
-            except BaseException as error:
-                self._raised.error = error
+                return 0 if get_ident() in refused else method(size_bytes, count)
             finally:
                 frames.set_eval_frame(compiler)
 
-        if hasattr(frames, "skip_code"):
-            frames.skip_code(callback.__code__)
-        else:
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(callback.__code__, frames._FrameExecStrategy(skip, skip))
+        for function in (callback, native.defer, native.raise_deferred):
+            if hasattr(frames, "skip_code"):
+                frames.skip_code(function.__code__)
+            else:
+                skip = frames._FrameAction.SKIP
+                strategy = frames._FrameExecStrategy(skip, skip)
+                frames.set_code_exec_strategy(function.__code__, strategy)
         return callback
-
-    def _raise_in_place_of(self, kind: Any) -> None:
-        initialise = kind.__init__
-
-        def initialise_or_raise(error: BaseException, *args: Any) -> None:
-            initialise(error, *args)
-            if raised := vars(self._raised).pop("error", None):
-                raise raised
-
-        kind.__init__ = initialise_or_raise
 
     def _listener(self) -> Listener | None:
         return self.listeners.get(self._torch._C._cuda_getDevice())
 
-    def _on_use(self, proceed: Any) -> None:
+    def _on_use(self, *_: int) -> bool:
         self._torch.cuda._lazy_init()  # TorchScript starts CUDA without telling Python.
         if listener := self._listener():
             listener.on_use()
-        proceed[0] = True
+        return True
 
-    def _on_failure(self, size_bytes: int, failures: int, retry: Any) -> None:
+    def _on_failure(self, size_bytes: int, failures: int) -> bool:
+        native.orphaned.clear()  # Only that of the latest failure can be the cause of an error.
         if size_bytes == _SELF_TEST_BYTES:
             self._heard = True
         elif listener := self._listener():
-            retry[0] = listener.should_retry(size_bytes, failures)
+            return listener.should_retry(size_bytes, failures)
+        return False
 
-    def _on_search(self, largest_bytes: Any) -> None:
-        if listener := self._listener():
-            largest_bytes[0] = listener.workspace_bytes(largest_bytes[0])
+    def _on_search(self, largest_bytes: int, _: int) -> int:
+        listener = self._listener()
+        return listener.workspace_bytes(largest_bytes) if listener else largest_bytes
 
 
 _patches: list[Patch] = []
-_lock = threading.RLock()
+
+# Each allocator's own table of methods, by its address.
+_unpatched: dict[int, int] = {}
 
 
 def patch_for(torch: Any) -> Patch:
+    """Only inside the boundary."""
     if not _patches:
-        with _lock:
-            _patches[:] = _patches or [Patch(torch)]
+        _patches.append(Patch(torch))
+    _patches[0].install()
     return _patches[0]
 
 
-def _load_library() -> ctypes.CDLL:
-    """Through memory, since the package may be in a jar, or on a disk mounted ``noexec``."""
-    code = pkgutil.get_data(__name__, f"torch_patch-{os.uname().machine}.so")
-    # It stays open, or the loader would take the next library under this number for ours.
-    handle = ctypes.CDLL(None).memfd_create(b"gpu-arbiter", 1)  # MFD_CLOEXEC
-    os.write(handle, code or b"")
-    return ctypes.CDLL(f"/proc/self/fd/{handle}")
+def _raise_orphans_in_place_of(kind: Any) -> None:
+    """``backward()`` raises what PyTorch threw on a thread of its own."""
+    initialise = original(kind, "__init__")
 
+    def initialise_or_raise(error: BaseException, *args: Any) -> None:
+        initialise(error, *args)
+        if native.orphaned:
+            raise native.orphaned.pop()
 
-def _address(function: Any) -> int | None:
-    return ctypes.cast(function, c_void_p).value
+    kind.__init__ = initialise_or_raise
 
 
 def _exported_table(library: ctypes.CDLL) -> Any:

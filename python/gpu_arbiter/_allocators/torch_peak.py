@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from gpu_arbiter._boundary import entry
+from gpu_arbiter._libraries import original
+
 NOTHING = {"current": 0, "peak": 0, "allocated": 0, "freed": 0}
 
 
@@ -21,14 +24,15 @@ class Peak:
         self._last = NOTHING
         self._peak_bytes = 0
 
-    def follow(self, native: Any) -> None:
+    def follow(self, native: Any, device: int) -> None:
         self._last = self._read()
         for name in ("_cuda_emptyCache", "_accelerator_emptyCache"):
             if hasattr(native, name):
-                setattr(native, name, self._noting(getattr(native, name)))
+                setattr(native, name, self._noting(original(native, name, device)))
 
     def _noting(self, empty_cache: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(empty_cache)
+        @entry()
         def note_and_empty(*args: Any, **kwargs: Any) -> Any:
             self._note()
             result = empty_cache(*args, **kwargs)

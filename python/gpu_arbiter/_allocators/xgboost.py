@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 import weakref
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpu_arbiter._allocators.library import Hook, Library
+from gpu_arbiter._foreign import ignoring
 
 # The device in a pickled booster, whose format is UBJSON. Asking the booster would start CUDA.
 _PICKLED_DEVICE = re.compile(rb"\x06deviceSL.{8}(?:cuda|gpu)", re.DOTALL)
@@ -33,7 +33,7 @@ def _watch(booster: Any, hook: Hook) -> None:
     def lease_and_set(self: Any, params: Any, value: Any = None) -> Any:
         params = list(params) if isinstance(params, Iterator) else params
         names_gpu = False
-        with contextlib.suppress(TypeError, ValueError):  # XGBoost has its own words for these.
+        with ignoring(TypeError, ValueError):  # XGBoost has its own words for these.
             names_gpu = _note_device(
                 self, {params: value} if isinstance(params, str) else dict(params)
             )
@@ -43,7 +43,7 @@ def _watch(booster: Any, hook: Hook) -> None:
 
     @functools.wraps(set_state)
     def note_and_set(self: Any, state: Any) -> None:
-        with contextlib.suppress(TypeError, KeyError):
+        with ignoring(TypeError, KeyError):
             if _PICKLED_DEVICE.search(state["handle"]):
                 _on_gpu.add(self)
         set_state(self, state)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gpu_arbiter._boundary import entry
 from gpu_arbiter._errors import LeaseTooLargeError
 from gpu_arbiter._worker import gpus, model_cache
 from gpu_arbiter._worker.account import Size
@@ -101,9 +102,12 @@ class _Loader:
 
     def _load(self, slot: model_cache.Slot) -> Model:
         model_cache.drop_those_of_other_tasks(counted_too=False)
-        cap = gpus.find().cap
-        _, before_bytes = cap.usage()
+        before_bytes = _live_bytes()
         model = slot.model = self._make()
-        _, after_bytes = cap.usage()
-        slot.counted = after_bytes > before_bytes
+        slot.counted = _live_bytes() > before_bytes
         return model
+
+
+@entry()
+def _live_bytes() -> int:
+    return gpus.find().cap.usage()[1]

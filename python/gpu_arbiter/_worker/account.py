@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Literal, Union
 
 from gpu_arbiter._worker.connection import ATTEMPTS, Message
@@ -16,9 +17,9 @@ _AUTOMATIC = ("auto", "grow")
 class Request:
     """One thread's wish for a lease. ``fields`` are an ``ask``'s: docs/internals/protocol.md."""
 
-    def __init__(self, fields: Message, thread: int, now: float, timeout: float | None) -> None:
+    def __init__(self, fields: Message, owner: object, now: float, timeout: float | None) -> None:
         self.fields = fields
-        self.thread = thread
+        self.owner = owner
         self.since = now
         self.deadline = math.inf if timeout is None else now + timeout
         self.answer: Message | None = None
@@ -129,12 +130,11 @@ class Account:
             self._resolved[size, self._asked_inside_bytes] = answer["bytes"]
         return True
 
-    def withdraw(self, request: Request, now: float) -> None:
-        """Its thread waits no longer. A grant that it has not seen is given up."""
-        if request.answer is None:
-            self.line.remove(request)
-        elif request.answer["type"] == "grant":
-            self.give_back(request.answer["bytes"], now)
+    def recount(self, waiting: Collection[Request], open_bytes: int) -> None:
+        """After an interruption. Forgets all but these requests, and leases of so many bytes."""
+        self.line = [request for request in self.line if request in waiting]
+        unseen_bytes = sum(request.answer.get("bytes", 0) for request in waiting if request.answer)
+        self.inside_bytes = open_bytes + unseen_bytes
 
     def disconnect(self, goodbye: Message) -> None:
         """The request that was asked is made again, but not for ever."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import socket
 import time
 from typing import Any
 
-PROTOCOL = 8
+from gpu_arbiter._foreign import ignoring
+
+PROTOCOL = 9
 
 # Far above any GPU. The executor drops a connection that sends a number past twice this.
 MAX_BYTES = 1 << 49
@@ -33,23 +34,26 @@ class Connection:
     def send(self, message: Message) -> None:
         """A failure shows as a ``goodbye``."""
         body = json.dumps({**message, "protocol": PROTOCOL}).encode()
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._socket.sendall(len(body).to_bytes(4, "big") + body)
+
+    def await_message(self) -> None:
+        with ignoring(OSError):
+            self._socket.recv(1, socket.MSG_PEEK)
 
     def receive(self) -> Message:
         """The last message is always a ``goodbye``, whichever side ended the connection."""
-        try:
+        with ignoring(OSError, ValueError) as fault:
             length = min(int.from_bytes(self._read(4), "big"), _MAX_FRAME_BYTES)
             return dict(json.loads(self._read(length)))
-        except (OSError, ValueError) as error:
-            return goodbye(error)
+        return goodbye(fault.text)
 
     def close(self) -> None:
         """Closes this process's handle only, so a forked child leaves its parent connected."""
         self._socket.close()
 
     def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self.close()
 
@@ -72,16 +76,15 @@ def call(port: int, message: Message, timeout_s: float = 3) -> Message:
     for _ in range(ATTEMPTS):
         if time.monotonic() > deadline:
             break
-        try:
+        with ignoring(OSError) as fault:
             connection = Connection(port, timeout_s)
-        except OSError as error:
-            answer = goodbye(error)
-            continue
-        try:
-            connection.send(message)
-            answer = connection.receive()
-        finally:
-            connection.hang_up()
+            try:
+                connection.send(message)
+                answer = connection.receive()
+            finally:
+                connection.hang_up()
+        if fault.text:
+            answer = goodbye(fault.text)
         if answer["type"] != "goodbye":
             break
     return answer

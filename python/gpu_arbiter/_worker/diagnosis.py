@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import glob
 import importlib.metadata
@@ -12,14 +11,13 @@ import resource
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from gpu_arbiter._allocators.base import MIB, requested_bytes
 from gpu_arbiter._errors import GpuLeaseError, LeaseTooLargeError
+from gpu_arbiter._foreign import ignoring
 from gpu_arbiter._worker.connection import MAX_BYTES, call
-
-if TYPE_CHECKING:
-    from gpu_arbiter._worker.lease import OpenLease
+from gpu_arbiter._worker.gpus import Gpu
 
 _FAILURE = re.compile(
     "cudaError(MemoryAllocation|InsufficientDriver|InitializationError|CallRequiresNewerDriver)"
@@ -50,9 +48,18 @@ _RAN_OUT = "gpu_lease_ran_out"
 _HAS_CAUSES = "gpu_lease_has_causes"
 
 
-def explain(error: Exception, lease: OpenLease) -> None:
-    """For an error that is leaving a lease. Never raises."""
-    with contextlib.suppress(Exception):
+class _Lease(Protocol):
+    name: str
+    gpu: Gpu
+    size_bytes: int
+    grows: bool
+    refusal: str | None
+    ran_out: bool
+
+
+def explain(error: Exception, lease: _Lease) -> None:
+    """For an error that is leaving a lease. It raises nothing of its own."""
+    with ignoring(Exception):
         if not ran_out(error):
             _name_lease(error, lease)
         lease.ran_out = ran_out(error)
@@ -74,7 +81,7 @@ def explain_entry(error: Exception, nested: bool) -> None:
 
 def _in_event_loop() -> bool:
     asyncio = sys.modules.get("asyncio")
-    with contextlib.suppress(RuntimeError):
+    with ignoring(RuntimeError):
         return bool(asyncio and asyncio.get_running_loop())
     return False
 
@@ -97,8 +104,8 @@ def set_message(error: BaseException, text: str) -> None:
             setattr(error, name, text)
 
 
-def _name_lease(error: Exception, lease: OpenLease) -> None:
-    cap, link, name = lease.cap, lease.gpu.link, lease.name
+def _name_lease(error: Exception, lease: _Lease) -> None:
+    cap, link, name = lease.gpu.cap, lease.gpu.link, lease.name
     text = cap.out_of_memory_text(error)
     if text is None and not _OUT_OF_MEMORY.search(str(error)):
         return
@@ -116,11 +123,11 @@ def _name_lease(error: Exception, lease: OpenLease) -> None:
         why = "Ask for more, or hold less at once" + (
             f": it needed {mb} MiB." if more_bytes else "."
         )
-    elif lease.refusal:
-        why = f"It could not grow: {lease.refusal}"
+    elif cause := cap.hindrance() or lease.refusal:
+        why = f"It could not grow: {cause}"
     else:
         why = "It met a limit that the job had set in the library. Raise that, or hold less."
-    mb, total_mb = lease.lease.mb, cap.leased_bytes // MIB
+    mb, total_mb = lease.size_bytes // MIB, cap.leased_bytes // MIB
     others = f" ({total_mb} MiB with the other open leases)" if total_mb > mb else ""
     size = "" if lease.grows else f" of {mb} MiB{others}"
     at_limit = met_limit or not lease.grows
@@ -149,8 +156,8 @@ def add_likely_causes(error: BaseException) -> None:
 
 
 def likely_causes(error: BaseException) -> str | None:
-    """Lines to append to a CUDA start-up failure, if this process shows a cause. Never raises."""
-    with contextlib.suppress(Exception):
+    """Lines to append to a CUDA start-up failure, if this process shows a cause."""
+    with ignoring(Exception):
         if _FAILURE.search(str(error)) and not hasattr(error, _HAS_CAUSES):
             causes = list(filter(None, (_address_space_limit(), old_driver())))
             if causes:
@@ -161,7 +168,7 @@ def likely_causes(error: BaseException) -> str | None:
 def old_driver() -> str | None:
     """Says so if this Python has libraries for a later major CUDA version than the driver's."""
     version = ctypes.c_int(0)
-    with contextlib.suppress(OSError, AttributeError):
+    with ignoring(OSError, AttributeError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     major, minor = version.value // 1000, version.value % 1000 // 10
     newer = sorted({(built_for, name) for name, built_for in _libraries() if built_for > major})

@@ -7,10 +7,10 @@ import os
 import warnings
 from typing import Any
 
-from gpu_arbiter import _cuda
+from gpu_arbiter import _boundary, _cuda
 from gpu_arbiter._allocators import cap_for
 from gpu_arbiter._errors import GpuLeaseError, NoGpuError
-from gpu_arbiter._worker import model_cache, task
+from gpu_arbiter._worker import task
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.connection import MAX_BYTES
 from gpu_arbiter._worker.link import Link
@@ -54,7 +54,7 @@ class LeasedGpu(Gpu):
     def __init__(self, ticket: task.Ticket, asked: bool) -> None:
         super().__init__(ordinal_of(ticket, asked), ticket.uuid)
         if ticket.mode == "observe":
-            self.cap.observe()
+            self.cap.observing = True
         self.link = Link(ticket.port, ticket.token, self.cap)
         self._last_name: str | None = None
         self._last_stage_id: int | None = None
@@ -71,7 +71,6 @@ class LeasedGpu(Gpu):
 
     def ask(self, size: Size, name: str, timeout: float | None, **facts: Any) -> int:
         """Waits for one more lease, and returns its bytes. The caller sets the cap."""
-        model_cache.drop_unless_predicting()
         if (stage_id := task.stage_id()) != self._last_stage_id:
             self._last_stage_id = stage_id
             self._empty_caches()
@@ -80,7 +79,9 @@ class LeasedGpu(Gpu):
         pinned = 0
         # Looking at a library may start CUDA, which must wait for the grant unless it has started.
         if used_unleased or isinstance(size, int) and self.cap.held_bytes():
-            _, pinned = self.cap.make_way(size if isinstance(size, int) else MAX_BYTES)
+            # No process holds as much as MAX_BYTES, so only a lease with a size collects.
+            size_bytes = size if isinstance(size, int) else MAX_BYTES
+            _, pinned = self.cap.make_way(size_bytes, collect=True)
         facts = {"pinned": pinned, "hasContext": has_context, **facts}
         while True:
             token = self.link.token
@@ -126,6 +127,7 @@ def library_mode() -> str:
     return ticket.mode or "enforce"
 
 
+@_boundary.entry(plain=_boundary.nothing)
 def hand_back_grants() -> None:
     """Does now what a recall would, for code that knows that the task needs no more leases."""
     for gpu in list(_leased.values()):

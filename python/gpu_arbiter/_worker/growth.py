@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from typing import Any
 
+from gpu_arbiter import _boundary
 from gpu_arbiter._allocators.base import MIB
-from gpu_arbiter._allocators.blocks import LOCK, Need, Start, stack
-from gpu_arbiter._errors import GpuLeaseError, LeaseDeadlockError, LeaseTooLargeError
+from gpu_arbiter._allocators.blocks import Need, Start, stack
+from gpu_arbiter._errors import GpuLeaseError, LeaseDeadlockError, LeaseTooLargeError, TaskKilled
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.adapting import Errors
 from gpu_arbiter._worker.connection import MAX_BYTES
@@ -41,39 +41,32 @@ class GrowingLease(OpenLease):
         self._errors = Errors()
         # What it has been given for memory that a library only tries for.
         self._optional_bytes = 0
+        # Once there has been any, its peak misleads. This is the most that it has had to ask for.
         self._is_typical = True
-        # Held while it waits, so that one thread asks at a time and no recall shrinks it meanwhile.
-        self._asking = threading.RLock()
+        self._needed_bytes = 0
 
     def open(self, size: Size) -> None:
         self.cap.enter(self)
-        try:
-            self.start("auto")
-        except BaseException:
-            with LOCK:
-                self._leave(failed=True)
-            raise
+        self.start("auto")
 
     def start(self, size: Start) -> None:
         """Waits until the lease has a size."""
-        with self._guard(), self._asking:
+        with self._turn():
             self.refusal = None
             if not self.size_bytes:
                 self.gpu.prepare_for(self._named())
                 size_bytes = self._link.take_if_granted("auto") or self._ask(size, more=0)
-                try:
-                    self.cap.make_way(size_bytes)
-                finally:
-                    self._add(size_bytes)
+                self.cap.make_way(size_bytes)
+                self._add(size_bytes)
 
     def allocates(self) -> None:
-        with self._guard(), self._asking:
+        with self._turn():
             self._judge(None)
             with contextlib.suppress(*self._left_to_library):  # The allocation will ask for itself.
                 self.start("grow")
 
     def grow(self, size_bytes: int, need: Need = "firm", refused: bool = False) -> bool:
-        with self._guard(), self._asking:
+        with self._turn():
             self.refusal = None
             if not self.cap.observing:
                 self._named()
@@ -88,11 +81,9 @@ class GrowingLease(OpenLease):
             self._run_again()
 
     def close(self, error: BaseException | None) -> None:
-        try:
-            if error is None:
-                self.settle()
-        finally:
-            super().close(error)
+        if error is None and self in stack:
+            self.settle()
+        super().close(error)
 
     def free_bytes(self, card_bytes: int) -> int:
         with self._guard():
@@ -106,19 +97,19 @@ class GrowingLease(OpenLease):
 
     def give_way(self, between_batches: bool = False) -> None:
         """Releases the lease if the recall says so. Otherwise it gives up what it has to spare."""
-        if not self._asking.acquire(blocking=False):
+        release = self._link.account.release
+        if not self.size_bytes or self not in stack or self._link.is_asking_for(self):
             return
-        try:
-            with self.cap.lock:
-                release = self._link.account.release
-                if not self.size_bytes or self not in stack:
-                    return
-                if release == "now" or release == "atRest" and (between_batches or parked()):
-                    self._release()
-                elif not between_batches:
-                    self._give_up(self._link.account.spare_bytes + self._optional_bytes)
-        finally:
-            self._asking.release()
+        if release == "now" or release == "atRest" and (between_batches or parked()):
+            self._release()
+        elif not between_batches:
+            self._give_up(self._link.account.spare_bytes + self._optional_bytes)
+
+    def _turn(self) -> contextlib.AbstractContextManager[Any]:
+        """One thread asks at a time."""
+        while self._link.is_asking_for(self):
+            _boundary.wait()
+        return self._guard()
 
     def _guard(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds each call that a library makes."""
@@ -127,6 +118,14 @@ class GrowingLease(OpenLease):
     def _named(self) -> str:
         """Called before each request."""
         return self.name
+
+    def _ask(self, size: Size, **facts: Any) -> int:
+        try:
+            return super()._ask(size, **facts)
+        except GpuLeaseError as error:
+            if type(error) is GpuLeaseError and self in stack:
+                raise TaskKilled(*error.args) from None
+            raise
 
     def _judge(self, size_bytes: int | None) -> None:
         verdict = self._errors.judge(size_bytes)
@@ -137,7 +136,7 @@ class GrowingLease(OpenLease):
 
     def _run_again(self) -> None:
         """The executor kills the task, and this raises, unless the task cannot run again."""
-        with self._guard(), self._asking, contextlib.suppress(*self._left_to_library):
+        with self._turn(), contextlib.suppress(*self._left_to_library):
             self._add(self._ask("grow", more=0, swallowed=True))
 
     def _grow(self, size_bytes: int, need: Need, refused: bool) -> bool:
@@ -155,34 +154,34 @@ class GrowingLease(OpenLease):
                     raise
                 if isinstance(error, CardFullError) and need != "optional":
                     self._errors.give(size_bytes, to_library=need == "flexible")
-                    with self.cap.lock:
-                        self._release()  # So that its next allocation is heard of.
+                    self._release()  # So that its next allocation is heard of.
                 break
             self._add(more_bytes)
             if need == "optional":
                 self._optional_bytes += more_bytes
                 self._is_typical = False
+            else:
+                needed_bytes = self.cap.usage()[1] + size_bytes - max(0, self.cap.beside_bytes)
+                self._needed_bytes = max(self._needed_bytes, needed_bytes)
             refused = False
             empty_grants += not more_bytes
         return False
 
     def _ask_to_grow(self, size_bytes: int, need: Need, refused: bool) -> int:
         """It keeps only what it holds while it waits, so that others can finish with the rest."""
-        with self.cap.lock:
-            self._give_up(self.size_bytes)
-            held_bytes, live_bytes = self.cap.usage()
+        self._give_up(self.size_bytes)
+        held_bytes, live_bytes = self.cap.usage()
         adapts = self._errors.are_expected(by_library=need == "flexible")
         facts = {"optional": need == "optional", "refused": refused, "adapts": adapts}
         return self._ask("grow", more=size_bytes, pinned=held_bytes - live_bytes, **facts)
 
     def _add(self, size_bytes: int) -> None:
-        with LOCK:
-            if self in stack:
-                self.cap.resize(self, self.size_bytes + size_bytes)
-                self._most_bytes = max(self._most_bytes, self.size_bytes)
-                self.started |= self.size_bytes > 0
-            else:  # Another thread closed it while this one waited.
-                self._link.give_back(size_bytes)
+        if self in stack:
+            self.cap.resize(self, self.size_bytes + size_bytes)
+            self._most_bytes = max(self._most_bytes, self.size_bytes)
+            self.started |= self.size_bytes > 0
+        else:  # Another thread closed it while this one waited.
+            self._link.give_back(size_bytes)
 
     def _give_up(self, most_bytes: int) -> None:
         """Shrinks by up to so much, as far as that is unused or cache."""
@@ -203,19 +202,17 @@ class GrowingLease(OpenLease):
         self._optional_bytes = 0
 
     def _leave(self, failed: bool) -> None:
-        try:
-            self.cap.leave(self)
-            self._tell_use()
-        finally:
-            if self._most_bytes:
-                asked_bytes = max(self._most_bytes, self.peak_bytes)
-                self._link.note_peak(self.name, asked_bytes, self, failed)
-            if self.size_bytes:
-                self._link.give_back(self.size_bytes, automatic=True)
+        self.cap.leave(self)
+        self._tell_use()
+        if self._most_bytes:
+            asked_bytes = max(self._most_bytes, self.peak_bytes)
+            self._link.note_peak(self.name, asked_bytes, self, failed)
+        if self.size_bytes:
+            self._link.give_back(self.size_bytes, automatic=True)
 
     def _tell_use(self) -> None:
         """Says what it has used, for later tasks of the same code."""
-        if self._most_bytes and self._is_typical:
-            peak_bytes = self.cap.peak_bytes(self)
-            if self._link.account.is_new_use(peak_bytes):
-                self._link.send({"type": "used", "bytes": peak_bytes})
+        if self._most_bytes:
+            used_bytes = self.cap.peak_bytes(self) if self._is_typical else self._needed_bytes
+            if self._link.account.is_new_use(used_bytes):
+                self._link.send({"type": "used", "bytes": used_bytes})

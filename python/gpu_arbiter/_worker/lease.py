@@ -6,14 +6,21 @@ import os
 import threading
 from typing import Any, cast
 
+from gpu_arbiter import _boundary
+from gpu_arbiter._allocators import Cap
 from gpu_arbiter._allocators.base import MIB
-from gpu_arbiter._allocators.blocks import LOCK, Block, stack
+from gpu_arbiter._allocators.blocks import Block, stack
+from gpu_arbiter._cuda import DeviceKeeping
 from gpu_arbiter._errors import LeaseTooLargeError
-from gpu_arbiter._worker import threads
+from gpu_arbiter._worker import task, threads
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.gpus import Gpu, IgnoredGpu, LeasedGpu
+from gpu_arbiter._worker.link import links
 
 _MAX_SITE = 60
+
+# The leases of `gpu_lease`, from the start of their opening to the end of their closing.
+asked: list[OpenLease] = []
 
 
 class Lease:
@@ -45,14 +52,18 @@ class Lease:
         return self._gpu.described().uuid
 
     @property
+    @_boundary.entry()
     def enforced(self) -> tuple[str, ...]:
         """The libraries capped right now. Nothing stops any other from passing the lease."""
-        return self._gpu.cap.enforced() if self._opened in stack else ()
+        with DeviceKeeping(self._gpu.cap.observing):
+            return self._gpu.cap.enforced() if self._opened in stack else ()
 
     @property
+    @_boundary.entry()
     def peak_mb(self) -> int:
         """The most that this process's allocators were seen to hold during the block."""
-        return -(-self._gpu.cap.peak_bytes(self._opened) // MIB)
+        with DeviceKeeping(self._gpu.cap.observing):
+            return -(-self._gpu.cap.peak_bytes(self._opened) // MIB)
 
     def __repr__(self) -> str:
         return f"Lease(name={self.name!r}, mb={self.mb}, device={self.device})"
@@ -71,11 +82,15 @@ class OpenLease(Block):
     started = True
     refusal: str | None = None
 
+    cap: Cap
+
+    # A weak reference to what is to close it.
+    owner: object = None
+
     def __init__(self, name: str, gpu: Gpu, timeout: float | None) -> None:
         super().__init__(gpu.cap)
         self.name = name
         self.gpu = gpu
-        self.pid = os.getpid()
         self.lease = Lease(self)
         self._timeout = timeout
 
@@ -91,15 +106,12 @@ class OpenLease(Block):
             self._enter(size if isinstance(size, int) else left_bytes)
 
     def close(self, error: BaseException | None) -> None:
-        try:
-            if isinstance(error, Exception) and self.name:
-                from gpu_arbiter._worker.diagnosis import explain
+        if self in stack and isinstance(error, Exception) and self.name:
+            from gpu_arbiter._worker.diagnosis import explain
 
-                explain(error, self)
-        finally:
-            with LOCK:
-                if self in stack:
-                    self._leave(failed=error is not None)
+            explain(error, self)
+        if self in stack:
+            self._leave(failed=error is not None)
 
     def nested_bytes(self) -> int:
         """Its size, with those of the other leases that the calling thread has open."""
@@ -110,26 +122,27 @@ class OpenLease(Block):
         codes = [frame.f_code for frame in threads.users_frames()]
         site = f"{codes[0].co_firstlineno}:{codes[0].co_filename[-_MAX_SITE:]}" if codes else ""
         facts |= {"nested": self.nested_bytes(), "site": site}
-        return cast(LeasedGpu, self.gpu).ask(size, self.name, self._timeout, **facts)
+        return cast(LeasedGpu, self.gpu).ask(size, self.name, self._timeout, owner=self, **facts)
 
     def _enter(self, size_bytes: int, may_ask: bool = False) -> bool:
-        """Caps the libraries to a lease that is granted. If that fails, the lease is given back.
+        """Caps the libraries to a lease that is granted.
 
         Returns false if it ``may_ask``, and should: for room beside cache that cannot be freed.
         """
         self.size_bytes = size_bytes
-        try:
-            if not self.cap.reenter(self) and (self._make_way() or not may_ask):
-                self.cap.enter(self)
-        finally:
-            if self not in stack and self.gpu.link:
-                self.gpu.link.give_back(size_bytes)
-        return self in stack
+        if self.cap.reenter(self):
+            return True
+        if self._make_way() or not may_ask:
+            self.cap.enter(self)
+            return True
+        self.size_bytes = 0
+        cast(LeasedGpu, self.gpu).link.give_back(size_bytes)
+        return False
 
     def _make_way(self) -> bool:
         """Frees what it must. Returns false if pinned cache is still in its way."""
         cap, link = self.cap, self.gpu.link
-        live_bytes, pinned_bytes = cap.make_way(self.size_bytes)
+        live_bytes, pinned_bytes = cap.make_way(self.size_bytes, collect=True)
         spare_bytes = cap.leased_bytes + self.size_bytes + cap.beside_bytes - live_bytes
         if spare_bytes < 0:
             held_mb = -((cap.beside_bytes - live_bytes) // MIB)
@@ -143,13 +156,37 @@ class OpenLease(Block):
         return pinned_bytes <= spare_bytes
 
     def _leave(self, failed: bool) -> None:
-        try:
-            self.cap.leave(self)
-        finally:
-            if link := self.gpu.link:
-                link.note_peak(self.name, self.size_bytes, self, failed)
-                link.give_back(self.size_bytes)
+        self.cap.leave(self)
+        if link := self.gpu.link:
+            link.note_peak(self.name, self.size_bytes, self, failed)
+            link.give_back(self.size_bytes)
+
+
+def discard(*leases: OpenLease) -> None:
+    """Ends leases that are in any state: half open, open or half closed."""
+    stack[:] = [block for block in stack if block not in leases]
+    asked[:] = [lease for lease in asked if lease not in leases]
+    for lease in leases:
+        lease.owner = None
+    _boundary.repair()
 
 
 def _open_leases() -> list[OpenLease]:
     return cast("list[OpenLease]", stack[:])
+
+
+def _repair() -> None:
+    for link in links:
+        leases = {lease for lease in [*asked, *_open_leases()] if lease.gpu.link is link}
+        link.repair(open_bytes=sum(lease.size_bytes for lease in leases))
+
+
+@_boundary.entry()
+def _end_task() -> None:
+    """The worker's next task finds no lease and no cap, whatever this one left open."""
+    discard(*asked, *_open_leases())
+
+
+_boundary.repairs.append(_repair)
+task.when_it_ends(_end_task)
+os.register_at_fork(after_in_child=asked.clear)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
-import threading
 from time import monotonic, thread_time
 from typing import Any
 
-from gpu_arbiter import _cuda, _errors
+from gpu_arbiter import _boundary, _cuda, _errors
 from gpu_arbiter._allocators import Block, Cap
-from gpu_arbiter._allocators.blocks import LOCK
+from gpu_arbiter._foreign import ignoring
 from gpu_arbiter._worker import model_cache, task, threads
 from gpu_arbiter._worker.account import Account, Request, Size
 from gpu_arbiter._worker.connection import Connection, Message, goodbye
@@ -38,11 +37,14 @@ _POLL_S = 0.1
 _MAX_NAMES = 100
 
 # One for each GPU on which this process has had a task.
-_links: list[Link] = []
+links: list[Link] = []
 
 
 class Link:
-    """While it is connected, one thread handles what arrives, and one ends leases that linger."""
+    """While it is connected, one thread handles what arrives, and one ends leases that linger.
+
+    Its methods are called inside the boundary.
+    """
 
     def __init__(self, port: int, token: str, cap: Cap) -> None:
         # A process keeps its pid across an exec, and the executor ignores an id that it has seen.
@@ -51,28 +53,26 @@ class Link:
         self.token = token
         self._cap = cap
         self._connection: Connection | None = None
-        self._changed = threading.Condition(LOCK)
+        # By thread, until that has seen the answer.
+        self._requests: dict[int, Request] = {}
         self._replies: dict[str, Message] = {}
         self._peaks: dict[str, dict[str, int]] = {}
         self._reused = "SPARK_REUSE_WORKER" in os.environ and task.stage_id() is not None
-        _links.append(self)
+        links.append(self)
 
     def take_if_granted(self, size: Size) -> int | None:
-        with LOCK:
-            return self.account.take_if_granted(self.token, size)
+        return self.account.take_if_granted(self.token, size)
 
-    def ask(self, size: Size, name: str, timeout: float | None, **facts: Any) -> int:
+    def ask(
+        self, size: Size, name: str, timeout: float | None, owner: object = None, **facts: Any
+    ) -> int:
         """Waits for a lease and returns its bytes. ``facts`` are in docs/internals/protocol.md."""
         fields = {"token": self.token, "pid": os.getpid(), "name": name, "size": size, **facts}
-        with LOCK:
-            request = Request(fields, threading.get_ident(), monotonic(), timeout)
-            self.account.line.append(request)
-            try:
-                answer = self._await(request)
-            except BaseException:
-                self.account.withdraw(request, monotonic())
-                self._changed.notify_all()
-                raise
+        request = self._requests[_thread.get_ident()] = Request(fields, owner, monotonic(), timeout)
+        self.account.line.append(request)
+        answer = self._await(request)
+        del self._requests[_thread.get_ident()]
+        _boundary.notify_all()
         if answer["type"] == "grant":
             return int(answer["bytes"])
         if answer["type"] == "refusal":
@@ -81,46 +81,58 @@ class Link:
             f"{name} got no lease from its executor: {answer['message']}. See the executor's log."
         )
 
+    def is_asking_for(self, owner: object) -> bool:
+        return any([request.owner is owner for request in self._requests.values()])
+
+    def repair(self, open_bytes: int) -> None:
+        """Withdraws what this thread has asked for, and gives up a grant that it has not seen."""
+        account, request = self.account, self._requests.get(_thread.get_ident())
+        others = [other for other in self._requests.values() if other is not request]
+        before_bytes = account.inside_bytes
+        account.recount(others, open_bytes)
+        if request or account.asked not in [None, *others]:
+            # Whichever was asked may not have been sent. If it is still wanted, it is asked again.
+            self.send({"type": "withdraw"})
+            account.asked = None
+            self._requests.pop(_thread.get_ident(), None)
+        if account.recalled and account.inside_bytes != before_bytes:
+            self._report()
+
     def inquire(self, kind: str, **facts: int) -> Message | None:
         """The executor's answer of the same ``kind``, if that comes soon."""
-        with LOCK:
-            self._replies.pop(kind, None)
-            self.send({"type": kind, **facts})
-            self._changed.wait_for(
-                lambda: kind in self._replies or not self._connection, _INQUIRY_TIMEOUT_S
-            )
-            return self._replies.get(kind)
+        self._replies.pop(kind, None)
+        self.send({"type": kind, **facts})
+        deadline = monotonic() + _INQUIRY_TIMEOUT_S
+        while kind not in self._replies and self._connection and monotonic() < deadline:
+            _boundary.wait(max(0.0, deadline - monotonic()))
+        return self._replies.get(kind)
 
     def send(self, message: Message) -> None:
-        with LOCK:
-            if self._connection is not None:
-                self._connection.send(message)
+        if self._connection is not None:
+            self._connection.send(message)
 
     def note_peak(self, name: str, size_bytes: int, block: Block, failed: bool) -> None:
         """Saves a block's figures for the next survey, or sends them if the worker may exit."""
-        with LOCK:
-            sums = self._peaks.setdefault(name, {"blocks": 0, "asked": 0, "peak": 0, "needed": 0})
-            sums["blocks"] += 1
-            sums["asked"] = max(sums["asked"], size_bytes)
-            sums["peak"] = max(sums["peak"], block.peak_bytes)
-            if not block.ran_out and not self.account.cramped:
-                sums["needed"] = max(sums["needed"], block.peak_bytes)
-            if failed or not self._reused or len(self._peaks) > _MAX_NAMES:
-                self._send_peaks()
+        sums = self._peaks.setdefault(name, {"blocks": 0, "asked": 0, "peak": 0, "needed": 0})
+        sums["blocks"] += 1
+        sums["asked"] = max(sums["asked"], size_bytes)
+        sums["peak"] = max(sums["peak"], block.peak_bytes)
+        if not block.ran_out and not self.account.cramped:
+            sums["needed"] = max(sums["needed"], block.peak_bytes)
+        if failed or not self._reused or len(self._peaks) > _MAX_NAMES:
+            self._send_peaks()
 
     def give_back(self, size_bytes: int, automatic: bool = False) -> None:
-        with LOCK:
-            self.account.give_back(size_bytes, monotonic(), automatic)
-            if self.account.recalled and self.account.linger_s:
-                self._changed.notify_all()
-            elif self.account.recalled:
-                self._report()
+        self.account.give_back(size_bytes, monotonic(), automatic)
+        if self.account.recalled and self.account.linger_s:
+            _boundary.notify_all()
+        elif self.account.recalled:
+            self._report()
 
     def hand_back(self) -> None:
-        with LOCK:
-            self.account.left_bytes = 0
-            if self.account.grant_bytes > self.account.inside_bytes:
-                self._report()
+        self.account.left_bytes = 0
+        if self.account.grant_bytes > self.account.inside_bytes:
+            self._report()
 
     def _await(self, request: Request) -> Message:
         while request.answer is None:
@@ -137,43 +149,41 @@ class Link:
                     "thread of this process, which is waiting for a lease too. Run fewer threads, "
                     "or pass a longer timeout."
                 )
+                _boundary.repair()
                 raise _errors.LeaseTimeoutError(f"{request.fields['name']} {why}")
-            self._changed.wait(min(left_s, threading.TIMEOUT_MAX if leads else _POLL_S))
+            _boundary.wait(left_s if leads else min(left_s, _POLL_S))
         return request.answer
 
     def _send_ask(self, ask: Message) -> None:
-        try:
+        with ignoring(OSError) as fault:
             if self._connection is None:
                 self._connect()
             self._send_with_usage(ask)
-        except OSError as error:
-            self.account.disconnect(goodbye(error))
-        except BaseException:  # It may be another thread's request, which that will then send.
-            self.account.asked = None
-            raise
-        self._changed.notify_all()
+        if fault.text:
+            self.account.disconnect(goodbye(fault.text))
+        _boundary.notify_all()
 
     def _connect(self) -> None:
         connection = Connection(self.port)
-        # `Thread.start` would wait for a thread whose garbage collection may need our lock.
-        _thread.start_new_thread(self._serve, (connection,))
-        _thread.start_new_thread(self._end_lingering, (connection,))
+        _boundary.start_thread(self._serve, connection)
+        _boundary.start_thread(self._end_lingering, connection)
         self._connection = connection
 
     def _serve(self, connection: Connection) -> None:
-        last = goodbye("the connection was closed")
+        message = goodbye("the connection was closed")
         try:
-            while (message := connection.receive())["type"] != "goodbye":
-                with LOCK:
-                    self._handle(message)
-            last = message
+            while connection is self._connection:
+                _boundary.aside(connection.await_message)
+                if (received := connection.receive())["type"] == "goodbye":
+                    message = received
+                    break
+                self._handle(received)
         finally:
-            with LOCK:
-                connection.hang_up()
-                if connection is self._connection:
-                    self._connection = None
-                    self.account.disconnect(last)
-                self._changed.notify_all()
+            connection.hang_up()
+            if connection is self._connection:
+                self._connection = None
+                self.account.disconnect(message)
+            _boundary.notify_all()
 
     def _handle(self, message: Message) -> None:
         if message["type"] == "survey":
@@ -182,36 +192,46 @@ class Link:
             self.send({"type": "surveyed", "answeringMs": answering_ms, **self._cap.survey()})
         elif message["type"] == "recall":
             self.account.recall(message)
-            self._give_way()
-            if self.account.left_bytes:
-                self._changed.notify_all()
+            if model_cache.has_those_of_other_stages():
+                _thread.start_new_thread(self._drop_models, ())
+            else:
+                self._answer_recall()
         else:
             if "id" not in message:
                 self._replies[message["type"]] = message
             elif self.account.answer(message):
                 self._cap.beside_bytes = message["beside"]
-            self._changed.notify_all()
+            _boundary.notify_all()
 
     def _end_lingering(self, connection: Connection) -> None:
-        with LOCK:
-            while connection is self._connection:
-                if (left_s := self.account.linger_left_s(monotonic())) == 0:
-                    self._give_way()
-                else:
-                    self._changed.wait(left_s)
+        while connection is self._connection:
+            if (left_s := self.account.linger_left_s(monotonic())) == 0:
+                self._give_way()
+            else:
+                _boundary.wait(left_s)
+
+    def _answer_recall(self) -> None:
+        self._give_way()
+        if self.account.left_bytes:
+            _boundary.notify_all()
 
     def _give_way(self) -> None:
         _cuda.free_during_captures()
         for block in self._cap.blocks:
             block.give_way()
-        model_cache.drop_those_of_other_stages()
         self._report()
+
+    def _drop_models(self) -> None:
+        """Outside the boundary, and on a thread of its own: their finalizers may wait for us."""
+        _cuda.free_during_captures()
+        model_cache.drop_those_of_other_stages()
+        _boundary.entry()(self._answer_recall)()
 
     def _report(self) -> None:
         account = self.account
         account.report(monotonic())
         # A library may refuse, as PyTorch does during a graph capture. The recall will be repeated.
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             self._cap.trim(account.left_bytes)
         ticket = None
         with contextlib.suppress(_errors.ArbiterUnavailableError):
@@ -233,13 +253,15 @@ class Link:
 
 
 def parked() -> bool:
-    return threads.parked([request.thread for link in _links for request in link.account.line])
+    return threads.parked(
+        [t for link in links for t, request in link._requests.items() if not request.answer]
+    )
 
 
 def _forget_parent() -> None:
     """A forked child's sockets and grants are its parent's."""
-    while _links:
-        if connection := _links.pop()._connection:
+    while links:
+        if connection := links.pop()._connection:
             connection.close()
 
 

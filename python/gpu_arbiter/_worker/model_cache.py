@@ -53,15 +53,27 @@ def drop_unless_predicting() -> None:
         drop_those_of_other_tasks()
 
 
+def has_those_of_other_stages() -> bool:
+    return bool(_slots and _loaded(_is_of_other_stage))
+
+
 def drop_those_of_other_stages() -> None:
+    _drop(_is_of_other_stage)
+
+
+def _is_of_other_stage(slot: Slot) -> bool:
     """For a recall. Between tasks nothing is dropped: the executor retires an idle worker."""
-    if _slots and (stage_id := _running()[0]) is not None:
-        _drop(lambda slot: slot.stage_id != stage_id)
+    return _running()[0] not in (None, slot.stage_id)
+
+
+def _loaded(wanted: Callable[[Slot], bool]) -> list[Slot]:
+    return [slot for slot in list(_slots.values()) if slot.model is not None and wanted(slot)]
 
 
 def _drop(unwanted: Callable[[Slot], bool]) -> None:
+    """Never inside the boundary, since it collects garbage."""
     global drops
-    slots = [slot for slot in list(_slots.values()) if slot.model is not None and unwanted(slot)]
+    slots = _loaded(unwanted)
     if slots:
         drops += 1
         for slot in slots:

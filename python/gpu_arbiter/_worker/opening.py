@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import _thread
-import os
+import weakref
 
-from gpu_arbiter._allocators.blocks import LOCK
-from gpu_arbiter._errors import NoGpuError
-from gpu_arbiter._worker import gpus
+from gpu_arbiter import _boundary
+from gpu_arbiter._cuda import DeviceKeeping
+from gpu_arbiter._errors import GpuLeaseError, NoGpuError, TaskKilled
+from gpu_arbiter._worker import gpus, model_cache
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.growth import GrowingLease
 from gpu_arbiter._worker.hook.lease import hook
-from gpu_arbiter._worker.lease import OpenLease
+from gpu_arbiter._worker.lease import OpenLease, asked, discard
 
 
 def open_lease(
-    size: Size, name: str, timeout: float | None, allow_cpu: bool, capped: bool = True
+    size: Size,
+    name: str,
+    timeout: float | None,
+    allow_cpu: bool,
+    capped: bool = True,
+    owner: object = None,
 ) -> OpenLease:
+    """``owner`` is to close it. If a signal prevents that, it closes as ``owner`` is freed."""
+    model_cache.drop_unless_predicting()
     try:
         gpu = gpus.find()
     except NoGpuError as error:
@@ -32,26 +40,57 @@ def open_lease(
         opened: OpenLease = GrowingLease(name, gpu, timeout)
     else:
         opened = OpenLease(name, gpu, timeout)
-    hook.suspend()
+    if owner is not None:
+        opened.owner = weakref.ref(owner, lambda _: close_lease(opened, GeneratorExit()))
     try:
-        opened.open(size)
+        _open(opened, size)
+        return opened
     except BaseException as error:
-        from gpu_arbiter._worker.diagnosis import explain_entry
-
-        hook.resume()
+        _discard(opened)
+        if isinstance(error, TaskKilled):
+            raise GpuLeaseError(*error.args) from None
         if isinstance(error, Exception):
+            from gpu_arbiter._worker.diagnosis import explain_entry
+
             explain_entry(error, nested=opened.nested_bytes() > 0)
         raise
-    return opened
 
 
 def close_lease(opened: OpenLease, error: BaseException | None) -> None:
-    if opened.pid != os.getpid():  # It was opened before a fork.
-        return
-    if LOCK._is_owned():  # Garbage collection has ended a generator, in the middle of our own code.
-        _thread.start_new_thread(close_lease, (opened, error))
-        return
     try:
+        _close(opened, error)
+    except BaseException:
+        _discard(opened)
+        raise
+
+
+def _refuse(opened: OpenLease, size: Size) -> None:
+    raise GpuLeaseError(
+        f"{opened.name} asked for a GPU lease from a signal handler or a finalizer, which ran "
+        "while its thread was taking or growing another. Take the lease in the task's own code."
+    )
+
+
+def _close_later(opened: OpenLease, error: BaseException | None) -> None:
+    """A finalizer or a signal handler has ended a generator, in the middle of our own code."""
+    _thread.start_new_thread(close_lease, (opened, error))
+
+
+@_boundary.entry(plain=_refuse, in_library=False)
+def _open(opened: OpenLease, size: Size) -> None:
+    with DeviceKeeping(opened.cap.observing):
+        hook.suspend(opened)
+        opened.open(size)
+
+
+@_boundary.entry(plain=_close_later, in_library=False)
+def _close(opened: OpenLease, error: BaseException | None) -> None:
+    with DeviceKeeping(opened.cap.observing):
         opened.close(error)
-    finally:
+    opened.owner = None
+    if opened in asked:  # Unless it is from before a fork, or its task has ended.
+        asked.remove(opened)
         hook.resume()
+
+
+_discard = _boundary.entry(plain=_boundary.nothing)(discard)

@@ -128,8 +128,11 @@ class LeaseRequest:
         self._entered: list[OpenLease] = []
 
     def __enter__(self) -> Lease:
-        name = self._name or sys._getframe(1).f_code.co_name
-        opened = open_lease(self._size, name[:_MAX_NAME_LENGTH], self._timeout, self._allow_cpu)
+        caller = sys._getframe(1).f_code
+        name = (self._name or caller.co_name)[:_MAX_NAME_LENGTH]
+        # A `with` keeps its request until the block ends. Code that calls this by name need not.
+        owner = None if "__enter__" in caller.co_names else self
+        opened = open_lease(self._size, name, self._timeout, self._allow_cpu, owner=owner)
         self._entered.append(opened)
         return opened.lease
 

@@ -6,9 +6,12 @@ import functools
 import json
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpu_arbiter._errors import ArbiterUnavailableError
+from gpu_arbiter._foreign import ignoring
+from gpu_arbiter._libraries import when_imported
 from gpu_arbiter._worker.connection import PROTOCOL, call
 
 TICKET_PROPERTY = "gpuArbiter.ticket"
@@ -57,10 +60,12 @@ def current_ticket() -> Ticket | None:
 def ask_executor_for_ticket() -> Ticket | None:
     """For a worker's child process: the ticket of the task that its worker is running now."""
     global _childs_ticket
-    try:
-        with open(os.path.join(os.environ[_FOLDER_VARIABLE], "executor.json")) as file:
-            address = json.load(file)
-    except (KeyError, OSError):  # No executor of this user, that still runs, started this process.
+    if _FOLDER_VARIABLE not in os.environ:
+        return None
+    path = os.path.join(os.environ[_FOLDER_VARIABLE], "executor.json")
+    with ignoring(OSError) as absence, open(path) as file:
+        address = json.load(file)
+    if absence.text:  # No executor of this user, that still runs, started this process.
         return None
     question = {"type": "whose", "secret": address["secret"], "pid": os.getpid()}
     answer = call(address["port"], question, _ANSWER_TIMEOUT_S)
@@ -98,6 +103,22 @@ def current_context() -> Any:
     """PySpark's ``TaskContext``, or ``None``."""
     module = sys.modules.get("pyspark.taskcontext")
     return module and module.TaskContext.get()
+
+
+def when_it_ends(callback: Callable[[], None]) -> None:
+    """PySpark clears the ``TaskContext`` after each task that succeeds. Otherwise it exits."""
+
+    def watch(module: Any) -> None:
+        set_context = module.TaskContext._setTaskContext.__func__
+
+        def set_and_tell(kind: type, context: object) -> None:
+            set_context(kind, context)
+            if context is None and kind is module.TaskContext:
+                callback()
+
+        module.TaskContext._setTaskContext = classmethod(set_and_tell)
+
+    when_imported("pyspark.taskcontext", watch)
 
 
 def stage_id() -> int | None:

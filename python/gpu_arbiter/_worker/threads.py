@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import threading
 from collections.abc import Iterable
@@ -19,7 +18,8 @@ _PLUMBING = frozenset(
 _GPU_PACKAGES = frozenset([*LIBRARIES, "cudf", "cuml", "cupyx"])
 
 # Code in these waits on behalf of its caller.
-_TRANSPARENT = ("socket", "pyarrow", "threading", "queue", "concurrent", "multiprocessing.pool")
+_TRANSPARENT = ["socket", "pyarrow", "threading", "queue", "concurrent", "multiprocessing.pool"]
+_TRANSPARENT += ["gpu_arbiter._boundary"]
 
 _WAITS_ON_TASK = ("pyspark", "gpu_arbiter._worker.growth")
 
@@ -62,14 +62,8 @@ def parked(asking: Iterable[int] = ()) -> bool:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    """The other threads'. Before Python 3.11.9, garbage collection in that call can deadlock."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        frames = sys._current_frames()
-    finally:
-        if collects:
-            gc.enable()
+    """The other threads'. Before Python 3.11.9 that call needs garbage collection to be off."""
+    frames = sys._current_frames()
     # This frame would refer to itself, and the cycle would keep every UDF's arrays alive.
     del frames[threading.get_ident()]
     return frames

@@ -28,23 +28,21 @@ def install(own_folder: str) -> None:
 def tell_executor(what: str, text: str = "") -> None:
     """Leaves the file that the executor's ``HookCheck`` looks for. It appears whole."""
     path = f"{folder}/hook-{what}"
-    try:
+    with load("_foreign").ignoring(OSError):
         if not os.path.exists(path):
             with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
                 file.write(text)
             os.replace(file.name, path)
-    except OSError:
-        pass
 
 
 def _watch(module: Any) -> None:
-    try:
+    with load("_foreign").ignoring(Exception) as fault:
         if module.__name__ in LIBRARIES:
             load("_worker.hook.lease").hook.watch(module)
         else:
             load("_worker.hook.tasks").watch(module)
-    except Exception as error:
-        tell_executor("failed", f"{module.__name__} cannot be hooked: {error!r}")
+    if fault.text:
+        tell_executor("failed", f"{module.__name__} cannot be hooked: {fault.text}")
 
 
 def _pass_on_by_path_alone(folder: str) -> None:

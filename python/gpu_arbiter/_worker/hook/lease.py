@@ -8,14 +8,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from gpu_arbiter import _cuda
-from gpu_arbiter._allocators.blocks import LOCK, Start, stack
+from gpu_arbiter import _boundary, _cuda
+from gpu_arbiter._allocators.blocks import Start, stack
 from gpu_arbiter._allocators.library import MakeError
 from gpu_arbiter._errors import LeaseDeadlockError, LeaseTimeoutError, LeaseTooLargeError
 from gpu_arbiter._libraries import library
 from gpu_arbiter._worker import gpus, task, threads
 from gpu_arbiter._worker.growth import GrowingLease
 from gpu_arbiter._worker.hook import state
+from gpu_arbiter._worker.lease import OpenLease, asked, discard
 
 _REFUSALS = (LeaseDeadlockError, LeaseTimeoutError, LeaseTooLargeError)
 
@@ -25,9 +26,10 @@ class UnaskedLease(GrowingLease):
 
     _left_to_library = _REFUSALS
 
-    def __init__(self, gpu: gpus.LeasedGpu) -> None:
+    def __init__(self, gpu: gpus.LeasedGpu, passive: bool) -> None:
         super().__init__("", gpu, None)
         self.thread = None
+        self.passive = passive
 
     def _guard(self) -> contextlib.AbstractContextManager[Any]:
         return state.guarded()
@@ -46,10 +48,6 @@ class UnaskedLease(GrowingLease):
         super()._release()
         hook.arm()
 
-    def _leave(self, failed: bool) -> None:
-        self.cap.passive = False
-        super()._leave(failed)
-
 
 class Hook:
     """Opens and closes the lease at the bottom of the stack.
@@ -63,15 +61,15 @@ class Hook:
     def __init__(self) -> None:
         self._arms: list[Callable[[], None]] = []
         self._capped_at_once: list[Any] = []
-        self._suspensions = 0
         self._parent: str | None = None
-        self._has_used_gpu = self._cuda_had_started = False
+        self._suspended = self._has_used_gpu = self._cuda_had_started = False
 
+    @_boundary.entry()
     def watch(self, module: Any) -> None:
         kind = library(module.__name__)
         if kind.capped_at_once:
             self._capped_at_once.append(module)
-            self.use(None, module)
+            self._use(None, module)
         self._arms.append(arm := kind.watch_uses(module, self))
         arm()
 
@@ -79,31 +77,25 @@ class Hook:
         for arm in self._arms[:]:
             arm()
 
+    @_boundary.entry(plain=_boundary.nothing)
     def use(self, start: Start | None, module: Any = None, error: MakeError = MemoryError) -> bool:
-        # A thread that holds the lock uses a library only to measure or limit it.
-        if not state.in_task() or LOCK._is_owned():
-            return False
+        """A thread that is inside already uses a library only to measure or limit it."""
         try:
-            with state.guarded():
-                if lease := _bottom() or self._open():
-                    if start:
-                        with _cuda.DeviceKeeping() if lease.started else contextlib.nullcontext():
-                            lease.start(start)
-                    elif module:
-                        lease.cap.on_import(module)
+            return self._use(start, module)
         except _REFUSALS as refusal:
             raise error(f"CUDA out of memory. {refusal}") from None
-        return True
 
+    @_boundary.entry()
     def expect_use(self) -> None:
         """The next allocation is to ask, if a library could make one unseen. This makes no call."""
-        if state.in_task() and not self._suspensions:
+        if state.in_task() and not asked:
             self.arm()
             if self._has_used_gpu:
-                self.use(None)
+                self._use(None)
             for module in self._capped_at_once:
-                self.use(None, module)
+                self._use(None, module)
 
+    @_boundary.entry(in_library=False)
     def end_batch(self) -> None:
         if lease := _bottom():
             lease.settle()
@@ -111,41 +103,55 @@ class Hook:
                 with _cuda.DeviceKeeping():
                     lease.give_way(between_batches=True)
 
+    @_boundary.entry(in_library=False)
     def close(self, error: BaseException | None) -> None:
         if lease := _bottom():
             with _cuda.DeviceKeeping():
                 lease.close(error)
 
-    def suspend(self) -> None:
-        """A lease that was asked for also covers the children that start inside it."""
+    @_boundary.entry()
+    def discard(self) -> None:
         if lease := _bottom():
-            lease.settle()  # It may wait, which it must not do under the lock.
-        with LOCK:
-            self._suspensions += 1
-            if self._suspensions == 1 and state.installed():
-                self._parent = os.environ.pop(state.PARENT_VARIABLE, None)
-            self.close(None)
+            discard(lease)
+
+    def suspend(self, opened: OpenLease) -> None:
+        """A lease that was asked for also covers the children that start inside it."""
+        asked.append(opened)
+        self._suspended = self._has_used_gpu = True
+        self.close(None)
+        if state.installed() and state.PARENT_VARIABLE in os.environ:
+            self._parent = os.environ[state.PARENT_VARIABLE]
+            del os.environ[state.PARENT_VARIABLE]
 
     def resume(self) -> None:
-        with LOCK:
-            self._suspensions = max(0, self._suspensions - 1)
-            if not self._suspensions and self._parent is not None:
-                os.environ[state.PARENT_VARIABLE] = self._parent
-            self._has_used_gpu = True
-        if state.in_task():
-            with state.guarded():
-                self.expect_use()
+        if self._suspended and not asked:
+            if self._parent is not None:
+                os.environ[state.PARENT_VARIABLE], self._parent = self._parent, None
+            if state.in_task():
+                with state.guarded():
+                    self.expect_use()
+            self._suspended = False
+
+    def _use(self, start: Start | None, module: Any = None) -> bool:
+        if not state.in_task():
+            return False
+        with state.guarded():
+            if lease := _bottom() or self._open():
+                if start:
+                    with _cuda.DeviceKeeping(lease.started or lease.cap.observing):
+                        lease.start(start)
+                elif module:
+                    lease.cap.on_import(module)
+        return True
 
     def _open(self) -> UnaskedLease | None:
-        if not self._suspensions and (ticket := task.current_ticket()):
-            gpu = gpus.find(asked=False)
-            with _cuda.DeviceKeeping(LOCK):
-                if isinstance(gpu, gpus.LeasedGpu) and not self._suspensions and not stack:
-                    self._has_used_gpu = True
-                    # A task is moved only to a GPU that Spark has assigned to it.
-                    gpu.cap.passive = not ticket.ordinal
-                    gpu.cap.before_unleased_use = lambda: self._has_used_gpu or self.use(None)
-                    gpu.cap.enter(UnaskedLease(gpu))
+        ticket = None if asked or stack else task.current_ticket()
+        if ticket and isinstance(gpu := gpus.find(asked=False), gpus.LeasedGpu):
+            self._has_used_gpu = True
+            gpu.cap.before_unleased_use = lambda: self._has_used_gpu or self._use(None)
+            with _cuda.DeviceKeeping():
+                # A task is moved only to a GPU that Spark has assigned to it.
+                gpu.cap.enter(UnaskedLease(gpu, passive=not ticket.ordinal))
         return _bottom()
 
     def _before_fork(self) -> None:
@@ -154,7 +160,7 @@ class Hook:
     def _after_fork(self) -> None:
         """A child that was forked after CUDA started, as a DataLoader's are, can never use it."""
         state.failed |= self._cuda_had_started
-        self._suspensions, self._parent, self._has_used_gpu = 0, None, False
+        self._parent, self._suspended, self._has_used_gpu = None, False, False
         self.arm()
 
 
@@ -163,5 +169,6 @@ def _bottom() -> UnaskedLease | None:
 
 
 hook = Hook()
+_boundary.repairs.append(hook.resume)
 atexit.register(hook.close, None)  # For a child process, which has no task to end.
 os.register_at_fork(before=hook._before_fork, after_in_child=hook._after_fork)

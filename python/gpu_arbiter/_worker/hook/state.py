@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from gpu_arbiter._errors import ArbiterUnavailableError, GpuLeaseError, NoGpuError
+from gpu_arbiter._foreign import ignoring, is_foreign
 from gpu_arbiter._libraries import imported
 from gpu_arbiter._worker import hook
 
@@ -44,7 +44,7 @@ def leasing() -> Any:
 def guarded() -> Iterator[None]:
     """A fault turns the hook off. Where there can be no lease, the job goes on without one.
 
-    A lease that is refused is no fault. Nor is what interrupts a wait, such as the job's alarm.
+    A lease that is refused is no fault. Nor is the job's own exception, such as its alarm's.
     """
     try:
         yield
@@ -53,10 +53,7 @@ def guarded() -> Iterator[None]:
     except ArbiterUnavailableError as error:
         _give_up(str(error))
     except Exception as error:
-        from traceback import walk_tb
-
-        codes = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
-        if isinstance(error, GpuLeaseError) or threading.Condition.wait.__code__ in codes:
+        if isinstance(error, GpuLeaseError) or is_foreign(error):
             raise
         fail(repr(error))
 
@@ -68,6 +65,6 @@ def fail(why: str) -> None:
 
 
 def _give_up(why: str) -> None:
-    with contextlib.suppress(Exception):
-        leasing().close(None)
+    with ignoring(Exception):
+        leasing().discard()
     hook.tell_executor("failed", why)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from gpu_arbiter._foreign import ignoring
 from gpu_arbiter._libraries import load, rebind
 from gpu_arbiter._worker import task
 from gpu_arbiter._worker.hook import state, tell_executor, work
@@ -29,11 +30,11 @@ class _Registry(dict):  # type: ignore[type-arg]
 
     def clear(self) -> None:
         super().clear()
-        try:
+        with ignoring(Exception) as fault:
             # The worker's module is `__main__` where there is no daemon, so no import shows it.
             _start_task(sys._getframe(1).f_globals)
-        except Exception as error:
-            state.fail(f"this release of PySpark lacks what the start-up hook needs: {error!r}")
+        if fault.text:
+            state.fail(f"this release of PySpark lacks what the start-up hook needs: {fault.text}")
 
 
 def _start_task(worker: dict[str, Any]) -> None:

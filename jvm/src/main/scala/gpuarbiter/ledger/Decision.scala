@@ -74,6 +74,6 @@ object Refusal {
   /** The card has no room just now, and the code that asked can do with less. Nothing has failed. */
   case object Full extends Refusal("full")
 
-  /** Nobody wants the lease now: its task is over, or its worker has gone or asked anew. */
+  /** Nobody wants the lease now: its task is over, or its worker no longer waits for it. */
   case object Cancelled extends Refusal("cancelled")
 }

@@ -149,6 +149,9 @@ object Event {
   /** The worker's code was given an out-of-memory error, and is trying again. */
   final case class Adapted(pid: Int) extends Event
 
+  /** The worker's wait was interrupted, and its task goes on. */
+  final case class Withdrawn(pid: Int) extends Event
+
   final case class WorkerUsedCpu(pid: Int) extends Event
 
   /** Spark has closed the worker, which will now exit. */

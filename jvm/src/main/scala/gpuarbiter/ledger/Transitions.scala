@@ -40,6 +40,7 @@ private[ledger] final class Transitions(
         leases.foreach { case (name, stats) => hearPeak(account(pid), name, stats) }
       case Used(pid, bytes) => account(pid).flatMap(_.lease).foreach(hearUse(_, bytes))
       case Adapted(pid) => account(pid).flatMap(_.task).foreach(_.erred = false)
+      case Withdrawn(pid) => account(pid).foreach(cancel(_, "its worker stopped waiting"))
       case WorkerUsedCpu(pid) => account(pid).foreach(noteWork)
       case Retired(pid) =>
         outbox.count(Counters(retirements = 1))

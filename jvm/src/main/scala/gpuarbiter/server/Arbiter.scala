@@ -152,6 +152,7 @@ final class Arbiter(
           note(connection, token)(_.copy(startedCuda = true, ranOut = true, atLimit = atLimit))
         case (RaisedMessage(token, ranOut), _) =>
           note(connection, token)(_.copy(startedCuda = true, ranOut = ranOut))
+        case (WithdrawMessage, pid) => pid.map(Withdrawn).foreach(submit)
         case (_, None) | (_: WhoseMessage, _) =>
           throw new ProtocolException(WrongToken)
         case (AskMessage(token, _, ask, usage), Some(pid)) =>

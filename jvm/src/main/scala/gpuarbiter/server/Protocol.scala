@@ -10,7 +10,7 @@ import gpuarbiter.text.Text
 
 /** The JSON inside the frames, and a worker's ticket. See docs/internals/protocol.md. */
 object Protocol {
-  val Version = 8
+  val Version = 9
 
   /** The task's local property that holds its ticket. */
   val TicketProperty = "gpuArbiter.ticket"
@@ -66,6 +66,9 @@ object Protocol {
 
   /** The worker's code was given an out-of-memory error, and is trying again. */
   case object AdaptedMessage extends Message
+
+  /** The worker no longer waits for what it asked, if it asked for anything. */
+  case object WithdrawMessage extends Message
 
   /** To a [[TicketServer]]: a child process asks for its task's ticket. */
   final case class WhoseMessage(secret: String, pid: Int) extends Message
@@ -153,6 +156,7 @@ object Protocol {
       case "ranOut" => RanOutMessage(text("token"), flag("atLimit"))
       case "raised" => RaisedMessage(text("token"), flag("ranOut"))
       case "adapted" => AdaptedMessage
+      case "withdraw" => WithdrawMessage
       case "whose" => WhoseMessage(text("secret"), pid)
       case _ => throw new ProtocolException("bad 'type'")
     }

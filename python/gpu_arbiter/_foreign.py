@@ -1,0 +1,53 @@
+"""Tells an error of ours from a *foreign* one, which the job raised while our code was running.
+
+Its type says nothing: the ``TimeoutError`` of a job's alarm is an ``OSError``, like a socket's.
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+# What our code calls, beside the standard library.
+_CALLED = frozenset(
+    ["cuda", "cupy", "cupy_backends", "gpu_arbiter", "jax", "jaxlib", "numba", "pyspark", "rmm"]
+    + ["tensorflow", "torch"]
+)
+_STANDARD = (os.path.dirname(os.__file__), "<frozen")
+
+
+def is_foreign(error: BaseException) -> bool:
+    """Whether it came out of other code, such as a signal handler, or from another thread.
+
+    One thread can raise only a class in another, so that error has no arguments.
+    """
+    entry = error.__traceback__
+    while entry is not None and _is_called(entry.tb_frame):
+        entry = entry.tb_next
+    return entry is not None or not error.args
+
+
+def _is_called(frame: FrameType) -> bool:
+    path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    is_standard = path.startswith(_STANDARD) and "-packages" not in path
+    return is_standard or module.partition(".")[0] in _CALLED
+
+
+class ignoring:
+    """Like ``contextlib.suppress``, but a foreign error passes. It keeps the error's text."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+        self.text: str | None = None
+
+    def __enter__(self) -> ignoring:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, self._kinds) or is_foreign(error):
+            return False
+        self.text = f"{type(error).__name__}: {error}"
+        return True

@@ -84,6 +84,7 @@ test-unedited: setup build/libs/torch.done
 
 test-torch: setup build/libs/$(TORCH).done
 	$(call PYTEST_WITH,$(TORCH)) -n $(WORKERS) --dist worksteal -k torch tests/auto/test_torch.py \
+		tests/auto/test_injection.py tests/auto/test_interruptions.py \
 		tests/client/test_allocators.py tests/client/test_interleavings.py \
 		tests/integrations/test_torch.py $(PYTEST_ARGS)
 
@@ -122,6 +123,7 @@ soak: setup jars build/libs/torch.done
 	GPU_ARBITER_SEEDS=20000 $(call MVN,$(SCALA)) test \
 	  -Dsuites=gpuarbiter.ledger.sim.SimulationSuite,gpuarbiter.ledger.sim.NoHarmSuite
 	GPU_ARBITER_JOBS=80 $(call PYTEST_WITH,torch) -n 2 tests/unedited/test_generated_jobs.py
+	GPU_ARBITER_POINTS=all $(call PYTEST_WITH,torch) -n 2 -rP --show-capture=stdout tests/auto/test_injection.py
 	$(RUN) -m pytest -s tests/slow/soak_checks.py
 	$(PYTEST_ON_RAPIDS) -s tests/slow/lending_soak_checks.py
 

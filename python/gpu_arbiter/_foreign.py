@@ -27,7 +27,11 @@ def is_foreign(error: BaseException) -> bool:
     entry = error.__traceback__
     while entry is not None and _is_called(entry.tb_frame):
         entry = entry.tb_next
-    return entry is not None or not error.args
+    if entry is None:
+        return not error.args
+    # We also call the special methods of the job's errors, such as __str__.
+    name = entry.tb_frame.f_code.co_name
+    return name == "__call__" or not name.startswith("__") or not name.endswith("__")
 
 
 def _is_called(frame: FrameType) -> bool:

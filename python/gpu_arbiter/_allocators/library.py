@@ -42,16 +42,19 @@ class Library:
         Here that changes the module's class, and taking any name from it is a use.
         """
         plain = type(module)
-        get: Any = plain.__getattribute__  # torch.compile cannot trace super().
 
-        class Armed(plain):  # type: ignore[misc,valid-type]
-            def __getattribute__(self, name: str) -> Any:
-                value = get(self, name)
+        class Names(dict[str, Any]):
+            def __missing__(self, name: str) -> Any:
+                value = plain.__getattribute__(module, name)
                 if name not in _HARMLESS and not name.startswith("__"):
                     caller = str(sys._getframe(1).f_globals.get("__name__"))
-                    if not caller.startswith("gpu_arbiter") and hook.use(cls.start, self):
-                        self.__class__ = plain
+                    if not caller.startswith("gpu_arbiter") and hook.use(cls.start, module):
+                        module.__class__ = plain
                 return value
+
+        class Armed(plain):  # type: ignore[misc,valid-type]
+            # No Python runs for __spec__: `import` reads it, and discards what a signal raises then.
+            __getattribute__ = Names(__spec__=module.__spec__).__getitem__
 
             def __reduce__(self) -> tuple[Any, ...]:
                 return importlib.import_module, (self.__name__,)

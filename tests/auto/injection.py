@@ -162,7 +162,7 @@ def _trace(job, library, visit):
     def on_line(frame, event, _):
         if event == "line":
             statement = next(f.f_lineno for f in _stack(frame) if f.f_globals is globals())
-            visit((frame.f_globals["__name__"], frame.f_lineno, statement))
+            visit((frame.f_globals["__name__"], frame.f_lineno, statement), frame)
         return on_line
 
     def on_call(frame, *_):
@@ -180,16 +180,21 @@ def _trace(job, library, visit):
 
 
 def points(job, library):
+    """Each with whether it runs as a module is imported."""
     found = {}
-    _trace(job, library, found.setdefault)
-    return list(found)
+
+    def visit(point, frame):
+        found[point] = any(f.f_code.co_name == "_find_and_load" for f in _stack(frame))
+
+    _trace(job, library, visit)
+    return found
 
 
 def trial(job, library, action, point):
     """Returns whether the point was reached. Raises if the job saw anything but its own error."""
     reached = []
 
-    def visit(here):
+    def visit(here, _):
         if here == point and not reached:
             reached.append(here)
             ACTIONS[action](library)

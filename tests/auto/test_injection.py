@@ -5,6 +5,7 @@ GPU_ARBITER_POINTS is how many points each test takes for each action, or `all`.
 
 import os
 import random
+from traceback import format_exc
 
 import pytest
 
@@ -13,7 +14,7 @@ from auto.jobs import attempt
 from integrations.tensors import needs_torch
 from support.sessions import run_tasks
 
-POINTS = os.environ.get("GPU_ARBITER_POINTS", "12")
+POINTS = os.environ.get("GPU_ARBITER_POINTS", "10")
 DAEMONS = {"cupy": "support.warm_daemon", "rmm": "support.rmm_daemon", "torch": "auto.torch_daemon"}
 
 JOBS = [
@@ -35,29 +36,38 @@ def sample(points, seed, share=1.0):
     return random.Random(seed).sample(points, min(len(points), int(int(POINTS) * share)))
 
 
+def each_line(points):
+    """The first point on each line."""
+    return {point[:2]: point for point in reversed(points)}
+
+
 def run_steps(spark, steps, library, hooked, fresh):
     """Each step is a task, and the next task checks its worker. Returns the steps' results."""
 
     def task(number):
         function, *arguments = steps[number // 2]
+        result = failure = None
         try:
             with injection.watchdog():
                 if number % 2 == 0:
-                    return function(*arguments), os.getpid(), attempt()
-                injection.check_clean(library, hooked)
-        except BaseException as error:
-            raise AssertionError(f"in or after {arguments[1:]}: {error!r}") from error
-        if fresh:
+                    result = function(*arguments)
+                else:
+                    injection.check_clean(library, hooked)
+        except Exception:
+            failure = f"{'After' if number % 2 else 'In'} {arguments[2:]}: {format_exc(-3)}"
+        if failure or fresh and number % 2:
             injection.retire()
-        return None, os.getpid(), attempt()
+        return result, failure, os.getpid(), attempt()
 
-    results, pids, attempts = zip(*run_tasks(spark, 2 * len(steps), task))
+    results, failures, pids, attempts = zip(*run_tasks(spark, 2 * len(steps), task))
+    failures = list(filter(None, failures))
+    assert not failures, "\n".join([f"{len(failures)} of {len(steps)} failed", *failures[:20]])
     assert pids[::2] == pids[1::2] and set(attempts) == {0}
     assert len(set(pids)) == (len(steps) if fresh else 1)
     return results[::2]
 
 
-@pytest.mark.timeout(3000 if POINTS == "all" else 180)
+@pytest.mark.timeout(3600 if POINTS == "all" else 180)
 @pytest.mark.parametrize("name, library, hooked", JOBS)
 def test_the_job_sees_its_own_error_and_the_next_task_a_clean_worker(
     start, sessions, name, library, hooked
@@ -68,20 +78,31 @@ def test_the_job_sees_its_own_error_and_the_next_task_a_clean_worker(
     look = (injection.points, job, library)
     (first,) = run_steps(spark, [look], library, hooked, fresh=True)
     *_, later = run_steps(spark, [look] * 3, library, hooked, fresh=False)
-    lines = {point[:2] for point in later}
-    first = list({point[:2]: point for point in first if point[:2] not in lines}.values())
+    lines = each_line(later)
+    first_only = [point for line, point in each_line(first).items() if line not in lines]
+    imports = [point for point in first_only if first[point]]
+    first_only = [point for point in first_only if not first[point]]
 
-    # A signal handler that allocates from a pool, under that pool's mutex, would hang: see the docs.
-    actions = [action for action in injection.ACTIONS if (name, action) != ("pooled", "re-enter")]
-    for fresh, points, share in [(False, later, 1), (True, first, 0.1)]:
+    warm = {action: list(lines.values()) for action in injection.ACTIONS} | {"raise": list(later)}
+    if name == "pooled":  # A signal handler that uses a pool under its mutex hangs: a stated limit.
+        del warm["re-enter"]
+    # An import is mostly `def` lines, and half a module is of no use to a finalizer or a child.
+    cold = {
+        "raise and go on": first_only + imports[::10],
+        "finalize": first_only,
+        "fork": first_only,
+    }
+
+    reached = []
+    for fresh, plan, share in [(False, warm, 1), (True, cold, 0.2)]:
         steps = [
             (injection.trial, job, library, action, point)
-            for action in actions
+            for action, points in plan.items()
             for point in sample(points, f"{name} {library} {action}", share)
         ]
-        if fresh:
-            run_tasks(spark, 1, lambda _: injection.retire())
-        reached = run_steps(spark, steps, library, hooked, fresh)
-        print(f"{name} {library}: {sum(reached)} of {len(steps)} reached, fresh={fresh}")
-        assert sum(reached) > len(steps) / 2
+        run_tasks(spark, 1, lambda _: injection.retire())
+        warm_up = [] if fresh else [look] * 3
+        reached += run_steps(spark, warm_up + steps, library, hooked, fresh)[len(warm_up) :]
+    print(f"{name} {library}: {sum(reached)} of {len(reached)} trials reached their line")
+    assert sum(reached) > len(reached) * 0.75
     assert "Automatic leases are off" not in sessions.log()

@@ -41,7 +41,7 @@ class Library:
 
         Here that changes the module's class, and taking any name from it is a use.
         """
-        plain = type(module)
+        plain: Any = type(module)
 
         class Names(dict[str, Any]):
             def __missing__(self, name: str) -> Any:
@@ -52,9 +52,9 @@ class Library:
                         module.__class__ = plain
                 return value
 
-        class Armed(plain):  # type: ignore[misc,valid-type]
-            # No Python runs for __spec__: `import` reads it, and discards what a signal raises then.
-            __getattribute__ = Names(__spec__=module.__spec__).__getitem__
+        class Armed(plain):  # type: ignore[misc]
+            # No Python runs for __spec__, since `import` discards what a signal raises then.
+            __getattribute__: Any = Names(__spec__=module.__spec__).__getitem__
 
             def __reduce__(self) -> tuple[Any, ...]:
                 return importlib.import_module, (self.__name__,)

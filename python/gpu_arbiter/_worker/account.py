@@ -136,6 +136,10 @@ class Account:
         unseen_bytes = sum(request.answer.get("bytes", 0) for request in waiting if request.answer)
         self.inside_bytes = open_bytes + unseen_bytes
 
+    def withdraw(self) -> None:
+        """Nothing is asked now. Like the request itself, this gives up all but the open leases."""
+        self.asked, self.grant_bytes = None, self.inside_bytes
+
     def disconnect(self, goodbye: Message) -> None:
         """The request that was asked is made again, but not for ever."""
         request, self.asked, self._token = self.asked, None, None

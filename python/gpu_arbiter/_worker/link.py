@@ -93,7 +93,7 @@ class Link:
         if request or account.asked not in [None, *others]:
             # Whichever was asked may not have been sent. If it is still wanted, it is asked again.
             self.send({"type": "withdraw"})
-            account.asked = None
+            account.withdraw()
             self._requests.pop(_thread.get_ident(), None)
         if account.recalled and account.inside_bytes != before_bytes:
             self._report()

@@ -62,7 +62,11 @@ def entry(plain: Callable[..., Any] | None = None, in_library: bool = True) -> C
                     _recover(thread)
                     raise
             except BaseException:  # The recovery from an error can itself be interrupted.
-                _recover(thread)
+                try:
+                    if thread in _inside:
+                        _recover(thread)
+                finally:
+                    _go_out(thread)
                 raise
 
         return cast(F, enter)
@@ -72,6 +76,11 @@ def entry(plain: Callable[..., Any] | None = None, in_library: bool = True) -> C
 
 def nothing(*_: object, **__: object) -> None:
     """The ``plain`` of a function that only adds to what a library does."""
+
+
+def force_out() -> None:
+    """For a thread that cannot be inside, in case signals have cut every recovery short."""
+    _go_out(get_ident())
 
 
 def repair() -> None:
@@ -117,11 +126,11 @@ def start_thread(function: Callable[..., None], *args: object) -> None:
 
 
 def _come_in(thread: int, in_library: bool) -> None:
+    _inside[thread] = in_library
     pausers.add(thread)
     if gc.isenabled():
         was_collecting[0] = True
         gc.disable()
-    _inside[thread] = in_library
     if not _lock._is_owned():
         _lock.acquire()
 

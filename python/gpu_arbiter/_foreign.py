@@ -6,38 +6,36 @@ Its type says nothing: the ``TimeoutError`` of a job's alarm is an ``OSError``, 
 from __future__ import annotations
 
 import os
+import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-
-# What our code calls, beside the standard library.
+# What our code calls, beside the standard library's files.
 _CALLED = frozenset(
     ["cuda", "cupy", "cupy_backends", "gpu_arbiter", "jax", "jaxlib", "numba", "pyspark", "rmm"]
-    + ["tensorflow", "torch"]
+    + ["tensorflow", "torch", "builtins", "importlib", "zipimport"]
 )
-_STANDARD = (os.path.dirname(os.__file__), "<frozen")
+_STANDARD = os.path.dirname(os.__file__)
 
 
 def is_foreign(error: BaseException) -> bool:
     """Whether it came out of other code, such as a signal handler, or from another thread.
 
-    One thread can raise only a class in another, so that error has no arguments.
+    One thread can raise only a class in another: one of the job's, or one with no arguments.
     """
     entry = error.__traceback__
-    while entry is not None and _is_called(entry.tb_frame):
+    while entry is not None and _is_called(entry.tb_frame.f_globals):
         entry = entry.tb_next
     if entry is None:
-        return not error.args
+        module = sys.modules.get(type(error).__module__)
+        return not (error.args and module and _is_called(vars(module)))
     # We also call the special methods of the job's errors, such as __str__.
     name = entry.tb_frame.f_code.co_name
     return name == "__call__" or not name.startswith("__") or not name.endswith("__")
 
 
-def _is_called(frame: FrameType) -> bool:
-    path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+def _is_called(module: dict[str, object]) -> bool:
+    name, path = str(module.get("__name__")), str(module.get("__file__"))
     is_standard = path.startswith(_STANDARD) and "-packages" not in path
-    return is_standard or module.partition(".")[0] in _CALLED
+    return is_standard or name.partition(".")[0] in _CALLED
 
 
 class ignoring:

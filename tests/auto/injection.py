@@ -102,9 +102,11 @@ class Garbage:
             allocate(20, self.library)
             free_bytes(self.library)
         except Exception as error:
-            # As a wait begins or ends, a finalizer has only the room that the lease has.
-            waits = any(frame.f_code.co_name == "aside" for frame in _stack(sys._getframe()))
-            if not (waits and isinstance(error, out_of_memory(self.library))):
+            # As collection stops or starts, a finalizer has only the room that the lease has.
+            inside = any(
+                frame.f_code.co_name in ("aside", "_come_in") for frame in _stack(sys._getframe())
+            )
+            if not (inside and isinstance(error, out_of_memory(self.library))):
                 Garbage.errors.append(repr(error))
 
 

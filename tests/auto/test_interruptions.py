@@ -2,10 +2,12 @@
 
 import builtins
 import contextlib
+import ctypes
 import gc
 import os
 import random
 import signal
+import threading
 import time
 import traceback
 
@@ -137,6 +139,59 @@ def test_a_timeout_for_each_row_is_the_jobs_own_and_leaves_the_next_job_alone(
     assert "Automatic leases are off" not in sessions.log()
 
 
+@pytest.mark.parametrize("library", ["cupy", TORCH])
+def test_alarms_among_refusals_leave_nothing_open(start, neighbour, library):
+    """The job keeps its request and its errors, so neither is freed."""
+
+    def task(_):
+        sized, errors = gpu_lease(1000, timeout=5), []
+
+        def row():
+            try:
+                with sized:
+                    allocate(100, library)
+                with contextlib.suppress(LeaseTimeoutError), gpu_lease("auto", timeout=0):
+                    allocate(5000, library)
+            except Alarm as alarm:
+                errors.append(alarm)
+                raise
+
+        row()
+        random.seed(0)
+        for _ in range(300):
+            time_out(row, 0.0005 * 40 ** random.random())
+            assert lease() is None
+        with sized:
+            allocate(1000, library)
+
+    spark = start(2, conf=conf_for(library), autoLease="false")
+    with neighbour(spark, 5000):
+        run_tasks(spark, 1, task)
+
+
+def test_an_error_that_another_thread_raises_in_the_job_reaches_it(start, sessions):
+    class RowTimeout(Exception):
+        def __init__(self):
+            super().__init__("the row took too long")
+
+    def task(_):
+        raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(RowTimeout)
+        use(1)
+        for number in range(100):
+            timer = threading.Timer(number / 10000, raise_in, arguments)
+            with pytest.raises(RowTimeout):
+                timer.start()
+                while timer.is_alive():
+                    with gpu_lease(1):
+                        pass
+                    use(100 + number)
+                    injection.empty_cache("cupy")
+
+    run_tasks(start(1), 1, task)
+    assert "Automatic leases are off" not in sessions.log()
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_lease_that_is_left_open_ends_with_its_task(start, hooked):
     @gpu_lease(500)
@@ -243,25 +298,26 @@ def test_a_lease_that_times_out_on_torchs_own_thread_says_so(start, neighbour):
 
 @needs_torch
 def test_a_size_is_learned_although_torch_has_had_a_workspace(start, tmp_path):
-    def model(_):
+    """The second task is given the first one's size, so only its peak shows that it needs it."""
+
+    def model(number):
         kept = [allocate(10, "torch")]
         first_mb = lease()[1]
-        assert cudnn.convolve(library, 1000) == 1000
-        kept.append(allocate(1400, "torch"))
-        kept.append(allocate(1500, "torch"))
-        kept.append(allocate(100, "torch"))
+        if number:
+            assert cudnn.convolve(library, 5000) == 5000
+        kept.append(allocate(2800, "torch"))
+        kept.clear()
+        injection.empty_cache("torch")  # Or the next lease would be made large enough for that.
         return first_mb
 
     spark, library = start(1, conf=WITH_TORCH), cudnn.build(tmp_path)
-    first_mb, *_, last_mb = run_tasks(spark, 3, model)
-    assert first_mb < 1000 and last_mb >= 2900
+    first_mb, *later_mb = run_tasks(spark, 5, model)
+    assert first_mb < 1000 and all(2800 < mb < 5000 for mb in later_mb), later_mb
 
 
 @needs_torch
 def test_torch_is_patched_where_glibc_has_no_memfd_create(start):
     def task(_):
-        import ctypes
-
         find = ctypes.CDLL.__getitem__
 
         def find_as_in_glibc_2_26(library, name):

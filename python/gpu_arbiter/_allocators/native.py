@@ -12,11 +12,12 @@ import gc
 import os
 import pkgutil
 import sys
-from _thread import get_ident
 from types import FrameType
 from typing import Any
 
 from gpu_arbiter import _boundary
+from gpu_arbiter._errors import GpuLeaseError
+from gpu_arbiter._foreign import is_foreign
 
 # How long a library's own thread waits while no thread can get the GIL.
 PATIENCE_S = 10
@@ -24,10 +25,7 @@ PATIENCE_S = 10
 # The number of `memfd_create`, for which glibc has no function before 2.27.
 _MEMFD_CREATE = {"aarch64": 279, "x86_64": 319}
 
-# The errors that are yet to be raised, by thread.
-deferred: dict[int, BaseException] = {}
-
-# That of a thread which no Python code called, such as autograd's.
+# The error of a thread that no Python code called, such as autograd's.
 orphaned: list[BaseException] = []
 
 
@@ -75,16 +73,20 @@ def address(function: Any) -> int | None:
 def defer(error: BaseException) -> None:
     """Python lets a trace function raise, in place of the library's error or at the next line."""
     if caller := sys._getframe().f_back:
-        deferred[get_ident()] = error
-        caller.f_trace = raise_deferred
-        sys.settrace(sys.gettrace() or raise_deferred)
+        caller.f_trace = functools.partial(raise_deferred, error)
+        sys.settrace(sys.gettrace() or functools.partial(raise_deferred, error))
     else:
         orphaned[:] = [error]
 
 
-def raise_deferred(frame: FrameType, event: str, argument: object) -> None:
-    if event != "call" and get_ident() in deferred:
-        raise deferred.pop(get_ident())
+def raise_deferred(error: BaseException, frame: FrameType, event: str, argument: Any) -> None:
+    if event == "exception" and isinstance(error, GpuLeaseError) and is_foreign(argument[1]):
+        raise argument[1]
+    if event != "call":
+        raise error
 
 
-os.register_at_fork(after_in_child=deferred.clear)
+def has_deferred() -> bool:
+    """For a callback. If so, it is to refuse whatever else the library tries."""
+    caller = sys._getframe(1).f_back
+    return getattr(caller and caller.f_trace, "func", None) is raise_deferred

@@ -6,7 +6,6 @@ import contextlib
 import gc
 import sys
 import weakref
-from _thread import get_ident
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -192,6 +191,6 @@ class _Refusals:
 
     def above_limiter(self, size_bytes: int, *_: int) -> bool:
         by_upstream, meter = self._sizes.pop(size_bytes, False), self._meter()
-        if meter is None or get_ident() in native.deferred:  # A pool tries smaller sizes.
+        if meter is None or native.has_deferred():  # A pool tries smaller sizes.
             return False
         return self._on_limit(meter, size_bytes, by_upstream)

@@ -14,7 +14,6 @@ import atexit
 import ctypes
 import functools
 import os
-from _thread import get_ident
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_void_p, py_object
 from typing import Any, Protocol
@@ -135,12 +134,11 @@ class Patch:
     def _callback(self, method: Callable[[int, int], int]) -> Callable[[int, int], int]:
         """Inside ``torch.compile``, every Python function that runs would be compiled."""
         frames = self._torch._C._dynamo.eval_frame
-        refused = native.deferred
 
         def callback(size_bytes: int, count: int) -> int:
             compiler = frames.set_eval_frame(None)
             try:
-                return 0 if get_ident() in refused else method(size_bytes, count)
+                return 0 if native.has_deferred() else method(size_bytes, count)
             finally:
                 frames.set_eval_frame(compiler)
 

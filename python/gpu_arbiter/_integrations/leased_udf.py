@@ -15,7 +15,7 @@ from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.diagnosis import ran_out, set_message
 from gpu_arbiter._worker.gpus import hand_back_grants, library_mode
 from gpu_arbiter._worker.lease import OpenLease
-from gpu_arbiter._worker.opening import close_lease, open_lease
+from gpu_arbiter._worker.opening import close_lease, new_lease, open_lease
 from gpu_arbiter._worker.task import current_ticket
 
 Closure = Callable[[Iterator[Any]], Iterator[Any]]
@@ -94,7 +94,8 @@ class LeasedClosure(abc.ABC):
     @contextlib.contextmanager
     def _block(self, confined: bool = True) -> Iterator[None]:
         size = "fit" if self.is_fit and self.size == "all" else self.size
-        opened = open_lease(size, self.name, None, False, self.capped)
+        opened = new_lease(size, self.name, None, False, self.capped)
+        open_lease(opened, size)
         try:
             with contextlib.ExitStack() as patches:
                 if confined:

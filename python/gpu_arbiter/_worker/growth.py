@@ -41,9 +41,9 @@ class GrowingLease(OpenLease):
         self._errors = Errors()
         # What it has been given for memory that a library only tries for.
         self._optional_bytes = 0
-        # Once there has been any, its peak misleads. This is the most that it has had to ask for.
+        # Once there has been any, its peak counts only up to the largest size that it had without.
         self._is_typical = True
-        self._needed_bytes = 0
+        self._firm_bytes = 0
 
     def open(self, size: Size) -> None:
         self.cap.enter(self)
@@ -156,13 +156,10 @@ class GrowingLease(OpenLease):
                     self._errors.give(size_bytes, to_library=need == "flexible")
                     self._release()  # So that its next allocation is heard of.
                 break
-            self._add(more_bytes)
             if need == "optional":
                 self._optional_bytes += more_bytes
                 self._is_typical = False
-            else:
-                needed_bytes = self.cap.usage()[1] + size_bytes - max(0, self.cap.beside_bytes)
-                self._needed_bytes = max(self._needed_bytes, needed_bytes)
+            self._add(more_bytes)
             refused = False
             empty_grants += not more_bytes
         return False
@@ -179,6 +176,8 @@ class GrowingLease(OpenLease):
         if self in stack:
             self.cap.resize(self, self.size_bytes + size_bytes)
             self._most_bytes = max(self._most_bytes, self.size_bytes)
+            loose_bytes = self._optional_bytes + self._link.account.spare_bytes
+            self._firm_bytes = max(self._firm_bytes, self.size_bytes - loose_bytes)
             self.started |= self.size_bytes > 0
         else:  # Another thread closed it while this one waited.
             self._link.give_back(size_bytes)
@@ -213,6 +212,8 @@ class GrowingLease(OpenLease):
     def _tell_use(self) -> None:
         """Says what it has used, for later tasks of the same code."""
         if self._most_bytes:
-            used_bytes = self.cap.peak_bytes(self) if self._is_typical else self._needed_bytes
-            if self._link.account.is_new_use(used_bytes):
-                self._link.send({"type": "used", "bytes": used_bytes})
+            peak_bytes = self.cap.peak_bytes(self)
+            if not self._is_typical:
+                peak_bytes = min(peak_bytes, self._firm_bytes)
+            if self._link.account.is_new_use(peak_bytes):
+                self._link.send({"type": "used", "bytes": peak_bytes})

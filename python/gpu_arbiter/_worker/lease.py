@@ -84,7 +84,7 @@ class OpenLease(Block):
 
     cap: Cap
 
-    # A weak reference to what is to close it.
+    # A weak reference to what is to close it, which closes it if that is freed first.
     owner: object = None
 
     def __init__(self, name: str, gpu: Gpu, timeout: float | None) -> None:
@@ -162,6 +162,7 @@ class OpenLease(Block):
             link.give_back(self.size_bytes)
 
 
+@_boundary.entry()
 def discard(*leases: OpenLease) -> None:
     """Ends leases that are in any state: half open, open or half closed."""
     stack[:] = [block for block in stack if block not in leases]
@@ -181,9 +182,9 @@ def _repair() -> None:
         link.repair(open_bytes=sum(lease.size_bytes for lease in leases))
 
 
-@_boundary.entry()
 def _end_task() -> None:
     """The worker's next task finds no lease and no cap, whatever this one left open."""
+    _boundary.force_out()
     discard(*asked, *_open_leases())
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import weakref
 
 from gpu_arbiter import _boundary
 from gpu_arbiter._cuda import DeviceKeeping
@@ -15,15 +14,10 @@ from gpu_arbiter._worker.hook.lease import hook
 from gpu_arbiter._worker.lease import OpenLease, asked, discard
 
 
-def open_lease(
-    size: Size,
-    name: str,
-    timeout: float | None,
-    allow_cpu: bool,
-    capped: bool = True,
-    owner: object = None,
+def new_lease(
+    size: Size, name: str, timeout: float | None, allow_cpu: bool, capped: bool = True
 ) -> OpenLease:
-    """``owner`` is to close it. If a signal prevents that, it closes as ``owner`` is freed."""
+    """It is yet to be opened."""
     model_cache.drop_unless_predicting()
     try:
         gpu = gpus.find()
@@ -37,14 +31,13 @@ def open_lease(
     if not capped:
         gpu = gpu.uncapped()
     if size == "auto" and isinstance(gpu, gpus.LeasedGpu):
-        opened: OpenLease = GrowingLease(name, gpu, timeout)
-    else:
-        opened = OpenLease(name, gpu, timeout)
-    if owner is not None:
-        opened.owner = weakref.ref(owner, lambda _: close_lease(opened, GeneratorExit()))
+        return GrowingLease(name, gpu, timeout)
+    return OpenLease(name, gpu, timeout)
+
+
+def open_lease(opened: OpenLease, size: Size) -> None:
     try:
         _open(opened, size)
-        return opened
     except BaseException as error:
         _discard(opened)
         if isinstance(error, TaskKilled):

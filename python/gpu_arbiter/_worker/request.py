@@ -7,6 +7,7 @@ import math
 import numbers
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
 from typing import Any, Literal, TypeVar, Union, cast, overload
@@ -14,7 +15,7 @@ from typing import Any, Literal, TypeVar, Union, cast, overload
 from gpu_arbiter._allocators.base import MIB
 from gpu_arbiter._worker.account import Size
 from gpu_arbiter._worker.lease import Lease, OpenLease
-from gpu_arbiter._worker.opening import close_lease, open_lease
+from gpu_arbiter._worker.opening import close_lease, new_lease, open_lease
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -115,6 +116,21 @@ def _seconds(timeout: float | None) -> float | None:
     return float(min(timeout, _MAX_TIMEOUT_S))
 
 
+class _Exit:
+    """Gives each ``with`` an ``__exit__`` of its own, which is freed as that block ends.
+
+    A signal can stop any Python function before its first line. Its lease is then closed as it is
+    freed. A bound method would not do, since Python frees that before it runs.
+    """
+
+    def __get__(self, request: LeaseRequest | None, kind: type) -> Callable[..., None]:
+        if request is None:
+            return LeaseRequest._exit
+        own_exit = functools.partial(request._exit)
+        request._exits[threading.get_ident()] = weakref.ref(own_exit)
+        return own_exit
+
+
 class LeaseRequest:
     """What ``gpu_lease`` returns. It can be pickled, and entered any number of times."""
 
@@ -126,17 +142,21 @@ class LeaseRequest:
         self._name = name
         self._allow_cpu = allow_cpu
         self._entered: list[OpenLease] = []
+        # By thread: the `__exit__` that was last taken, as `with` does just before it enters.
+        self._exits: dict[int, weakref.ref[Any]] = {}
 
     def __enter__(self) -> Lease:
-        caller = sys._getframe(1).f_code
-        name = (self._name or caller.co_name)[:_MAX_NAME_LENGTH]
-        # A `with` keeps its request until the block ends. Code that calls this by name need not.
-        owner = None if "__enter__" in caller.co_names else self
-        opened = open_lease(self._size, name, self._timeout, self._allow_cpu, owner=owner)
+        name = self._name or sys._getframe(1).f_code.co_name
+        opened = new_lease(self._size, name[:_MAX_NAME_LENGTH], self._timeout, self._allow_cpu)
+        if (own_exit := self._exits.pop(threading.get_ident(), None)) and own_exit():
+            opened.owner = weakref.ref(own_exit(), lambda _: self._close(opened, GeneratorExit()))
+        open_lease(opened, self._size)
         self._entered.append(opened)
         return opened.lease
 
-    def __exit__(
+    __exit__ = _Exit()
+
+    def _exit(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
@@ -147,7 +167,11 @@ class LeaseRequest:
             # Threads may share a request, and a generator may end on another than it began on.
             thread = threading.get_ident()
             opened = next((x for x in self._entered[::-1] if x.thread == thread), opened)
-        self._entered.remove(opened)
+        self._close(opened, error)
+
+    def _close(self, opened: OpenLease, error: BaseException | None) -> None:
+        if opened in self._entered:
+            self._entered.remove(opened)
         close_lease(opened, error)
 
     def __reduce__(self) -> tuple[Any, ...]:

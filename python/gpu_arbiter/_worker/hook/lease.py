@@ -109,7 +109,6 @@ class Hook:
             with _cuda.DeviceKeeping():
                 lease.close(error)
 
-    @_boundary.entry()
     def discard(self) -> None:
         if lease := _bottom():
             discard(lease)

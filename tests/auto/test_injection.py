@@ -3,6 +3,7 @@
 GPU_ARBITER_POINTS is how many points each test takes for each action, or `all`.
 """
 
+import gc
 import os
 import random
 from traceback import format_exc
@@ -47,6 +48,8 @@ def run_steps(spark, steps, library, hooked, fresh):
     def task(number):
         function, *arguments = steps[number // 2]
         result = failure = None
+        if not gc.get_freeze_count():
+            gc.freeze()  # Spark collects after each task, which would take most of the time.
         try:
             with injection.watchdog():
                 if number % 2 == 0:

@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 import traceback
+from unittest import mock
 
 import pytest
 
@@ -298,21 +299,22 @@ def test_a_lease_that_times_out_on_torchs_own_thread_says_so(start, neighbour):
 
 @needs_torch
 def test_a_size_is_learned_although_torch_has_had_a_workspace(start, tmp_path):
-    """The second task is given the first one's size, so only its peak shows that it needs it."""
+    def model(_):
+        from gpu_arbiter._worker.link import Link
 
-    def model(number):
-        kept = [allocate(10, "torch")]
-        first_mb = lease()[1]
-        if number:
-            assert cudnn.convolve(library, 5000) == 5000
-        kept.append(allocate(2800, "torch"))
-        kept.clear()
-        injection.empty_cache("torch")  # Or the next lease would be made large enough for that.
-        return first_mb
+        with mock.patch.object(Link, "send", autospec=True, side_effect=Link.send) as send:
+            with gpu_lease("auto"):
+                kept = [allocate(10, "torch")]
+                assert cudnn.convolve(library, 1000) == 1000
+                kept.append(allocate(2800, "torch"))
+            with gpu_lease("auto"):
+                assert cudnn.convolve(library, 4000) == 4000
+        messages = [call.args[1] for call in send.mock_calls]
+        return max([m["bytes"] // MIB for m in messages if m["type"] == "used"], default=0)
 
-    spark, library = start(1, conf=WITH_TORCH), cudnn.build(tmp_path)
-    first_mb, *later_mb = run_tasks(spark, 5, model)
-    assert first_mb < 1000 and all(2800 < mb < 5000 for mb in later_mb), later_mb
+    spark, library = start(1, conf=WITH_TORCH, autoLease="false"), cudnn.build(tmp_path)
+    (told_mb,) = run_tasks(spark, 1, model)
+    assert 2800 < told_mb < 4000
 
 
 @needs_torch

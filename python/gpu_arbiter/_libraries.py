@@ -21,6 +21,10 @@ LIBRARIES = {
 }
 
 _callbacks: dict[str, list[Callable[[Any], None]]] = {}
+
+# A module whose callbacks were interrupted. Run again, CuPy would make a second, uncapped pool.
+_unannounced: dict[str, Any] = {}
+
 _originals: dict[tuple[object, str, int | None], Any] = {}
 
 
@@ -63,22 +67,25 @@ def rebind(package: str, name: str, old: object, new: object) -> None:
 class _Watcher:
     """An entry for ``sys.meta_path`` that finds nothing itself."""
 
-    def __init__(self) -> None:
-        self._finding: set[str] = set()
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        # Other people's watchers also search the whole path, and so call back into this one.
-        if name not in _callbacks or name in self._finding or name in sys.modules:
+        if name not in _callbacks or name in sys.modules or _is_finding(name):
             return None
-        self._finding.add(name)
-        try:
-            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        finally:
-            self._finding.discard(name)
+        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
+
+
+def _is_finding(name: str) -> bool:
+    """Other people's watchers also search the whole path, and so call back into ours."""
+    frame = sys._getframe(1)
+    code = frame.f_code
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code is code and frame.f_locals["name"] == name:
+            return True
+    return False
 
 
 class _Loader:
@@ -91,9 +98,14 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        if name in _unannounced:
+            sys.modules[name] = _unannounced[name]
+        else:
+            self._loader.exec_module(module)
+            _unannounced[name] = sys.modules.get(name, module)
         for callback in _callbacks[name]:
-            callback(sys.modules.get(name, module))
+            callback(_unannounced[name])
+        del _unannounced[name]
 
 
 sys.meta_path.insert(0, _Watcher())

@@ -206,6 +206,11 @@ def trial(job, library, action, point):
         _trace(job, library, visit)
     except Alarm as alarm:
         alarmed = alarm.args == ("too slow",)
+    except Exception as error:
+        # As it starts CUDA, PyTorch imports modules and wraps whatever that raises, with us or not.
+        importing = point[0] == "gpu_arbiter._libraries"
+        if not (alarmed := importing and isinstance(error.__cause__, Alarm)):
+            raise
     assert alarmed == bool(reached and ACTIONS[action] is _raise), "the job's error was lost"
     if action != "raise":
         gc.collect(0)

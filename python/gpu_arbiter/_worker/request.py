@@ -8,7 +8,7 @@ import numbers
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, TypeVar, Union, cast, overload
 
@@ -126,7 +126,7 @@ class _Exit:
     def __get__(self, request: LeaseRequest | None, kind: type) -> Callable[..., None]:
         if request is None:
             return LeaseRequest._exit
-        own_exit = functools.partial(request._exit)
+        own_exit = functools.partial(request._exit, own=[])
         request._exits[threading.get_ident()] = weakref.ref(own_exit)
         return own_exit
 
@@ -150,6 +150,7 @@ class LeaseRequest:
         opened = new_lease(self._size, name[:_MAX_NAME_LENGTH], self._timeout, self._allow_cpu)
         if (own_exit := self._exits.pop(threading.get_ident(), None)) and own_exit():
             opened.owner = weakref.ref(own_exit(), lambda _: self._close(opened, GeneratorExit()))
+            cast(Any, own_exit()).keywords["own"].append(opened)
         open_lease(opened, self._size)
         self._entered.append(opened)
         return opened.lease
@@ -161,9 +162,10 @@ class LeaseRequest:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
+        own: Sequence[OpenLease] = (),
     ) -> None:
-        opened = self._entered[-1]
-        if len(self._entered) > 1:
+        opened = (own or self._entered)[-1]
+        if not own and len(self._entered) > 1:
             # Threads may share a request, and a generator may end on another than it began on.
             thread = threading.get_ident()
             opened = next((x for x in self._entered[::-1] if x.thread == thread), opened)

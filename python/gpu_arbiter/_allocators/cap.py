@@ -269,7 +269,8 @@ class Cap:
 
     def _attach(self, module: ModuleType) -> None:
         with ignoring(Exception) as fault:
-            if issubclass(kind := library(module.__name__), Allocator):
+            attached = any(allocator.name == module.__name__ for allocator in self._allocators)
+            if not attached and issubclass(kind := library(module.__name__), Allocator):
                 allocator = kind(module, self._device, self)
                 allocator.enter(shared=bool(self._allocators) or self._limits_growth())
                 self._favour(allocator)
@@ -278,7 +279,7 @@ class Cap:
             warn_uncapped(module.__name__, fault.text)
 
     def _favour(self, allocator: Allocator) -> None:
-        others = [other for other in self._allocators if other.name != allocator.name]
+        others = [other for other in self._allocators if other is not allocator]
         self._allocators = sorted([*others, allocator], key=lambda a: a.appetite)
 
     def _enter_all(self) -> None:

@@ -70,6 +70,13 @@ def address(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
+def file_and_name(code: int) -> tuple[bytes, bytes]:
+    """The library and the exported function that an address is in. Either may be empty."""
+    info = (ctypes.c_char_p * 4)()  # A Dl_info.
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(code), info)
+    return info[0] or b"", info[2] or b""
+
+
 def defer(error: BaseException) -> None:
     """Python lets a trace function raise, in place of the library's error or at the next line."""
     if caller := sys._getframe().f_back:

@@ -40,7 +40,7 @@ def _function_slots(memory: int, adaptor: Any, callback: int) -> Iterator[int]:
     for start in {*first, *second}:
         words = _read(memory, start, _SEARCHED_WORDS)
         for at, (function, argument) in enumerate(zip(words, words[_FUNCTION_WORDS:])):
-            if argument == callback and b"rmm" in _file_of(function):
+            if argument == callback and b"rmm" in native.file_and_name(function)[0]:
                 yield start + at * _WORD_BYTES
 
 
@@ -50,9 +50,3 @@ def _read(memory: int, start: int, count: int) -> tuple[int, ...]:
         data = os.pread(memory, count * _WORD_BYTES, start)
         return struct.unpack_from(f"{len(data) // _WORD_BYTES}Q", data)
     return ()
-
-
-def _file_of(address: int) -> bytes:
-    info = (ctypes.c_char_p * 4)()  # A Dl_info, whose first word is the file.
-    found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), info)
-    return (found and info[0]) or b""

@@ -9,6 +9,8 @@ from __future__ import annotations
 import ctypes
 import functools
 
+from gpu_arbiter._allocators import native
+
 _MAX_FRAMES = 128
 
 _libc = ctypes.CDLL(None)
@@ -30,6 +32,4 @@ def is_trying_workspace() -> bool:
 
 @functools.cache
 def _exported_name(address: int) -> bytes:
-    info = (ctypes.c_void_p * 4)()  # A Dl_info, whose third word is the name.
-    _libc.dladdr(ctypes.c_void_p(address), info)
-    return ctypes.string_at(info[2]) if info[2] else b""
+    return native.file_and_name(address)[1]

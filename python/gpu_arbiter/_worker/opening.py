@@ -71,8 +71,9 @@ def _close_later(opened: OpenLease, error: BaseException | None) -> None:
 
 @_boundary.entry(plain=_refuse, in_library=False)
 def _open(opened: OpenLease, size: Size) -> None:
+    asked.append(opened)
     with DeviceKeeping(opened.cap.observing):
-        hook.suspend(opened)
+        hook.suspend()
         opened.open(size)
 
 

@@ -16,7 +16,7 @@ from gpu_arbiter._libraries import library
 from gpu_arbiter._worker import gpus, task, threads
 from gpu_arbiter._worker.growth import GrowingLease
 from gpu_arbiter._worker.hook import state
-from gpu_arbiter._worker.lease import OpenLease, asked, discard
+from gpu_arbiter._worker.lease import asked, discard
 
 _REFUSALS = (LeaseDeadlockError, LeaseTimeoutError, LeaseTooLargeError)
 
@@ -113,9 +113,8 @@ class Hook:
         if lease := _bottom():
             discard(lease)
 
-    def suspend(self, opened: OpenLease) -> None:
+    def suspend(self) -> None:
         """A lease that was asked for also covers the children that start inside it."""
-        asked.append(opened)
         self._suspended = self._has_used_gpu = True
         self.close(None)
         if state.installed() and state.PARENT_VARIABLE in os.environ:

@@ -9,6 +9,7 @@ from gpu_check.checks import (
     caps,
     contexts,
     costs,
+    crowd,
     death,
     full,
     growing,
@@ -57,6 +58,7 @@ CHECKS = [
     Check(1, "pool-overshoot", pool.check_overshoot, CUPY, needs_java=False),
     Check(2, "context-torch", contexts.check_torch, TORCH, needs_java=False),
     Check(2, "context-cupy", contexts.check_cupy, CUPY, needs_java=False),
+    Check(2, "crowd-torch", crowd.check, TORCH, 90),
     Check(11, "throughput", throughput.check, CUPY, 120),
     # Rarer cases, and the other libraries.
     Check(8, "recall-capture-cupy", partial(recall.check_capture, library="cupy"), CUPY),

@@ -34,7 +34,7 @@ class Server:
         self._ask(f"end {task_id}")
 
     def books(self):
-        """`python_mb`, `stranger_mb`, `charges_mb` by pid, `readings`, `recalls` and `waiters`."""
+        """What `books` in LeaseServer.scala lists. `charges_mb` is by pid."""
         books = json.loads(self._ask("books"))
         books["charges_mb"] = {int(pid): mb for pid, mb in books["charges_mb"].items()}
         return books

@@ -55,6 +55,7 @@ OPPOSITES = [
     ("trim", {"pool_trims": False}, "would keep the fixed split"),
     ("context-cupy", {"context_mb": 900}, "passes the default contextSize"),
     ("context-torch", {"context_mb": 900}, "passes the default contextSize"),
+    ("crowd-torch", {"context_mb": 900}, "ran out inside their leases"),
     ("pids", {"pids": "host"}, "figures for 0 of 8 pids"),
     ("pids", {"unowned_mb": 40}, "differ by 320 MiB"),
     ("death-alone", {"return_ms": 2500}, "the return took over"),

@@ -79,6 +79,7 @@ object LeaseServer extends Arbiter.Reclaimer {
     json(
       Seq(
         "python_mb" -> mib(snapshot.split.pythonBytes),
+        "context_mb" -> mib(snapshot.split.contextBytes),
         "stranger_mb" -> mib(snapshot.strangerBytes),
         "charges_mb" -> json(snapshot.workers.map(w => w.pid -> mib(w.chargeBytes))),
         "readings" -> readings.get,

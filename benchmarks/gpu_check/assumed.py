@@ -1,8 +1,7 @@
-"""The plugin's defaults, which the checks run with and compare against."""
+"""The plugin's defaults, which the checks compare against."""
 
 MIB = 1 << 20
 
-CONTEXT_MB = 600
 HEADROOM_MB = 512
 
 # How far two readings may differ for no reason of ours: the driver rounds, and loads code late.

@@ -45,6 +45,11 @@ class Bench:
         """Started at first use, which must come before anything takes memory."""
         return Server(self._retire)
 
+    @functools.cached_property
+    def context_mb(self):
+        """The default `contextSize` on this card. It starts the server."""
+        return self.server.books()["context_mb"]
+
     def task(self, library=None, **variables):
         """Starts a task, on an idle worker if there is one, and returns that worker."""
         task_id = next(self._task_ids)

@@ -56,8 +56,8 @@ CHECKS = [
     Check(5, "unseen-cudamalloc", partial(unseen.check, library="cudaMalloc"), CUPY),
     # The figures behind the defaults, and the headline.
     Check(1, "pool-overshoot", pool.check_overshoot, CUPY, needs_java=False),
-    Check(2, "context-torch", contexts.check_torch, TORCH, needs_java=False),
-    Check(2, "context-cupy", contexts.check_cupy, CUPY, needs_java=False),
+    Check(2, "context-torch", contexts.check_torch, TORCH),
+    Check(2, "context-cupy", contexts.check_cupy, CUPY),
     Check(2, "crowd-torch", crowd.check, TORCH, 90),
     Check(11, "throughput", throughput.check, CUPY, 120),
     # Rarer cases, and the other libraries.

@@ -6,7 +6,6 @@ import threading
 import time
 
 from gpu_check import java
-from gpu_check.assumed import CONTEXT_MB, HEADROOM_MB
 
 FAULT_LASTS_S = 11
 
@@ -15,7 +14,7 @@ class Server:
     """`retire` is called, on another thread, with the pid of each worker that the ledger closes."""
 
     def __init__(self, retire):
-        self._process = java.start("LeaseServer", HEADROOM_MB, CONTEXT_MB)
+        self._process = java.start("LeaseServer")
         self._answers = queue.SimpleQueue()
         self._turn = threading.Lock()
         threading.Thread(target=self._listen, args=(retire,), daemon=True).start()

@@ -52,6 +52,11 @@ def test_conf_overrides_sparks_default_file_for_a_card_elsewhere(doctor, host, t
     assert "40960 budget - 512 headroom - 600 JVM context - 6144 RAPIDS pool" in lines[1]
 
 
+def test_a_large_card_elsewhere_has_larger_contexts(doctor):
+    code, lines = doctor("--device-memory", "80g", "--conf", SOUND)
+    assert code == 0 and "81920 budget - 512 headroom - 768 JVM context" in lines[1]
+
+
 def test_exclusive_mode_and_a_misread_line_are_problems(doctor, host, tmp_path):
     host.reset(cards=[exact_card(exclusive=True)])
     (tmp_path / "spark-defaults.conf").write_text(f"{SOUND}\r\n", encoding="utf-8-sig")

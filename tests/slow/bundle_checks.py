@@ -18,7 +18,9 @@ BUNDLE = ROOT / "dist/gpu-check.tar.gz"
 LIBRARIES = [ROOT / "build/libs/torch", ROOT / "build/libs/jax"]
 SOURCES = ROOT / "benchmarks/gpu_check"
 
+# As measured in docs/real-hardware.md. Its context is PyTorch's: 524 bare and then 692, in all.
 H100 = {"name": "Simulated H100", "total_mb": 81559, "reserved_mb": 480}
+H100 |= {"context_start_mb": 518, "context_mb": 686, "unowned_mb": 6}
 
 # Each runs in a worker once it has imported its library. Most break the product.
 FAULTS = {
@@ -175,10 +177,12 @@ def test_every_check_holds_on_a_16_gb_card_that_is_as_assumed(rehearse, host):
 
 @pytest.mark.timeout(600)
 def test_what_is_to_be_expected_of_an_80_gb_card_fails_only_the_checks_of_that(rehearse, host):
-    host.reset([Card(**H100, context_mb=900, pool_reuses=False)])
+    host.reset([Card(**H100, pool_reuses=False)])
     _, checks = rehearse("--total", "560", kernels="workspaces serial")
-    failed = dict.fromkeys(["context-cupy", "context-torch", "pool-overshoot"], "FAILED")
+    failed = {"pool-overshoot": "FAILED"}
     assert outcomes(checks) == {name: "held" for name, _, _ in OPPOSITES} | failed
+    context = checks["context-torch"]["figures"]
+    assert (context["bare_mb"], context["context_size_mb"]) == (524, 768)
     assert checks["pool-pending"]["figures"]["roomy_card"]["reserved_mb"] > 6000
     assert checks["workspace-torch"]["figures"]["pinned_mb"] >= 3000
     assert checks["cap-jax"]["figures"]["card_start_mb"] == 2048
@@ -200,7 +204,8 @@ def test_a_check_fails_on_a_card_with_the_opposite_trait(rehearse, host, name, t
 
 
 def test_it_scales_to_an_80_gb_card_that_hides_pids(rehearse, host):
-    host.reset([Card(**H100, forks_hold=False, context_mb=750)], pids="hidden")
+    # Its contexts pass the default, which only the card's total can show.
+    host.reset([Card(**H100 | {"context_mb": 918}, forks_hold=False)], pids="hidden")
     names = "pool trim death-forked unseen-cudamalloc cap-cupy grow-torch recall-capture-cupy"
     code, checks = rehearse("--only", *names.split())
     assert (code, outcomes(checks)) == (0, dict.fromkeys(names.split(), "held"))
@@ -273,8 +278,7 @@ def test_the_bundle_is_small():
     assert BUNDLE.stat().st_size < 55 << 20
 
 
-def test_it_assumes_the_plugins_real_defaults():
+def test_it_assumes_the_plugins_real_headroom():
     ours = dict(re.findall(r"^(\w+_MB) = (\d+)", (SOURCES / "assumed.py").read_text(), re.M))
     settings = (ROOT / "docs/settings.md").read_text()
     assert f"`spark.gpuArbiter.headroom` | {ours['HEADROOM_MB']}m |" in settings
-    assert f"`spark.gpuArbiter.contextSize` | {ours['CONTEXT_MB']}m |" in settings

@@ -50,6 +50,14 @@ def test_an_idle_t4_is_halved(sessions):
     assert "Ask for less, or set spark.gpuArbiter.jvmPool=4260m." in str(caught.value)
 
 
+def test_a_large_card_has_room_for_its_larger_contexts(sessions):
+    sessions.reset(cards=[exact_card("H100", total_mb=81559, reserved_mb=480, context_mb=692)])
+    spark = sessions.start(rapids=True)
+    assert fill_the_largest_lease(spark) == 81079 - 512 - 768 - 39899 - 768
+    assert sessions.host.peak_mb() <= 81079 - 512
+    sessions.wait_for_log("(H100): 81079 budget - 512 headroom - 768 JVM context - 39899 RAPIDS")
+
+
 def test_a_stranger_is_left_its_memory_until_it_goes(sessions):
     with sessions.host.stranger(1032) as stranger:
         spark = sessions.start(rapids=True)

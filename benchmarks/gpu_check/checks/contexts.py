@@ -1,7 +1,6 @@
 """How large is a context as kernels load? It is the card's use less what the allocator holds."""
 
 from gpu_check import driver, steps
-from gpu_check.assumed import CONTEXT_MB
 from gpu_check.worker import Worker
 
 
@@ -27,7 +26,8 @@ def check_torch(bench):
 
 
 def _measure(bench, library, stages):
-    worker = Worker()
+    default_mb, worker = bench.context_mb, Worker()
+    bench.note(context_size_mb=default_mb)
     worker(steps.load, library)
     worker(driver.use_context)
     bench.note(bare_mb=bench.card.used_mb())
@@ -36,7 +36,7 @@ def _measure(bench, library, stages):
         bench.expect(worker(*call), f"{stage} gave a wrong result")
         context_mb = bench.card.used_mb() - worker(steps.use, "held_mb")
         bench.note(**{f"after_{stage}_mb": context_mb})
-    bench.expect(context_mb <= CONTEXT_MB, f"it passes the default contextSize, {CONTEXT_MB}m")
+    bench.expect(context_mb <= default_mb, f"it passes the default contextSize, {default_mb}m")
 
 
 def convolve(side):

@@ -14,8 +14,7 @@ PAGE_MB = 2
 
 
 def check(bench):
-    books = bench.server.books()
-    python_mb, context_mb = books["python_mb"], books["context_mb"]
+    python_mb, context_mb = bench.server.books()["python_mb"], bench.context_mb
     # The plugin warns of more slots than this, whose contexts would take half of Python's part.
     count = min(4 if bench.rehearsal else SLOTS, python_mb // (2 * context_mb))
     lease_mb = python_mb // count - context_mb

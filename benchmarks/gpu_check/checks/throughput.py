@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from gpu_check import steps
-from gpu_check.assumed import CONTEXT_MB
 
 SLOTS = 8
 LARGE, SMALL = 9000 / 14000, 1200 / 14000
@@ -32,7 +31,7 @@ def check(bench):
     python_mb = bench.server.books()["python_mb"]
     sizes_mb = [int(python_mb * (SMALL if n % 20 else LARGE)) for n in range(count)]
     random.Random(1).shuffle(sizes_mb)
-    fixed = max(1, python_mb // (max(sizes_mb) + CONTEXT_MB))
+    fixed = max(1, python_mb // (max(sizes_mb) + bench.context_mb))
     bench.note(tasks=count, large_mb=max(sizes_mb), small_mb=min(sizes_mb), fixed_workers=fixed)
 
     # The fixed workers go first, while theirs are the only contexts on the card.

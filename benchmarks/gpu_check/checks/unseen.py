@@ -1,7 +1,7 @@
 """Is memory that no cap can see charged once, and never given away?"""
 
 from gpu_check import steps
-from gpu_check.assumed import CONTEXT_MB, SLACK_MB
+from gpu_check.assumed import SLACK_MB
 
 MARGIN_MB = 256
 REFUSED_AFTER_S = 1.5
@@ -19,7 +19,7 @@ def check(bench, library):
     holder(steps.leave)
     card_mb = bench.card.used_mb() - before_mb
     # What it should cost, from the card's figure alone. A context costs at least its default.
-    due_mb = max(card_mb, kept_mb + CONTEXT_MB)
+    due_mb = max(card_mb, kept_mb + bench.context_mb)
     bench.note(kept_mb=kept_mb, card_mb=card_mb)
 
     # This fits only if a recall takes the rest of the holder's grant, and the rest counts once.

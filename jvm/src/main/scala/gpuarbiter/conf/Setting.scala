@@ -148,9 +148,10 @@ object Setting {
   val ContextSize = new Setting(
     "contextSize",
     size,
-    "600m",
+    "600m, or 768m on a GPU with more than 64 GiB",
     "The least that each process's CUDA context is charged. A larger one is charged as " +
-      "NVML shows it.")
+      "NVML shows it."
+  )
 
   val DeviceMemory = new Setting(
     "deviceMemory",

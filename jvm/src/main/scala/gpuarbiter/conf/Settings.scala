@@ -23,7 +23,6 @@ final class Settings(conf: Map[String, String]) {
   val resourceName: String = Rapids.resourceName(conf)
   val slots = new Slots(conf, resourceName)
   val headroomBytes: Long = Headroom.getOrDefault(conf)
-  private val contextBytes = ContextSize.getOrDefault(conf)
   val nodeDir: Path = NodeDir.getOrDefault(conf)
 
   private val reruns =
@@ -98,10 +97,10 @@ final class Settings(conf: Map[String, String]) {
   /** The same, where other executors leave `roomBytes`. RAPIDS sizes its own pool by the card's free memory. */
   def split(card: CardMemory, roomBytes: Long): Split = {
     val budgetBytes = Budget.get(conf).fold(roomBytes)(_.of(card.usableBytes))
-    val bare = unpooled(budgetBytes)
+    val bare = unpooled(card, budgetBytes)
     val poolBytes = jvmUse match {
       case JvmUse.Pooled => JvmPool.getOrDefault(conf).of(bare.divisibleBytes.max(0))
-      case _: JvmUse.UserSized => rapids.get.sizing.poolBytes(card, contextBytes)
+      case _: JvmUse.UserSized => rapids.get.sizing.poolBytes(card, contextBytes(card))
       case _ => keptBytes(bare)
     }
     val floors = rapids.filter(_ => obstacle.isEmpty).map {
@@ -134,8 +133,8 @@ final class Settings(conf: Map[String, String]) {
 
   /** How the card is used when we size nothing, under `mode=observe`. */
   def observedSplit(card: CardMemory): Split = {
-    val bare = unpooled(card.freeBytes)
-    val poolBytes = if (bare.pooled) rapids.get.sizing.poolBytes(card, contextBytes) else 0
+    val bare = unpooled(card, card.freeBytes)
+    val poolBytes = if (bare.pooled) rapids.get.sizing.poolBytes(card, contextBytes(card)) else 0
     // With the floors, the report can say whether lending would serve what was observed.
     val floors = rapids.filter(_ => jvmUsesGpu).map(_.floors(bare.divisibleBytes, None))
     bare.copy(jvmPoolBytes = poolBytes, floors = floors)
@@ -150,13 +149,14 @@ final class Settings(conf: Map[String, String]) {
     val enforcing = mode == Mode.Enforce
     for {
       theirs <- rapids if jvmUsesGpu && !(enforcing && jvmUse == JvmUse.Pooled)
-      why <- theirs.sizing.refusal(card, contextBytes)
+      why <- theirs.sizing.refusal(card, contextBytes(card))
     } yield {
       val (sizing, least) = theirs.sizingKeys.partition(_ != Rapids.MinAllocFraction)
       val fix =
         if (enforcing && jvmUse != JvmUse.Uncapped)
           s"Remove ${(sizing ++ least).mkString(" and ")}, and size the pool with ${JvmPool.key}"
-        else if (card.freeBytes - contextBytes < Rapids.DefaultReserveBytes) "Free some of the GPU"
+        else if (card.freeBytes - contextBytes(card) < Rapids.DefaultReserveBytes)
+          "Free some of the GPU"
         else {
           val remove = if (sizing.isEmpty) "" else s"remove ${sizing.mkString(" and ")} and "
           s"${remove}set ${Rapids.MinAllocFraction}=0".capitalize
@@ -174,7 +174,7 @@ final class Settings(conf: Map[String, String]) {
     val unsized = mode == Mode.Enforce && jvmUse == JvmUse.Pooled && budgetGrows &&
       JvmPool.get(conf).isEmpty
     def refused(freeBytes: Long) = new PoolSizing(Map.empty)
-      .refusal(card.copy(freeBytes = freeBytes), contextBytes)
+      .refusal(card.copy(freeBytes = freeBytes), contextBytes(card))
       .isDefined
     val freeBytes = card.usableBytes - strangerBytes
     if (!unsized || !refused(freeBytes) || refused(card.usableBytes)) None
@@ -186,9 +186,13 @@ final class Settings(conf: Map[String, String]) {
 
   def droppedKey: Option[String] = rapids.filter(_.jvmUse != JvmUse.Absent).flatMap(_.droppedKey)
 
-  private def unpooled(budgetBytes: Long) = {
+  /** Large cards have large contexts: PyTorch's takes 692 MiB of an 80 GB H100. */
+  private def contextBytes(card: CardMemory) =
+    ContextSize.get(conf).getOrElse(if (card.totalBytes > 64 * 1024 * MiB) 768 * MiB else 600 * MiB)
+
+  private def unpooled(card: CardMemory, budgetBytes: Long) = {
     val batchBytes = rapids.fold(0L)(_.batchBytes)
-    Split(budgetBytes, headroomBytes, contextBytes, jvmUse, 0, batchBytes = batchBytes)
+    Split(budgetBytes, headroomBytes, contextBytes(card), jvmUse, 0, batchBytes = batchBytes)
   }
 
   private def keptBytes(split: Split) =

@@ -5,8 +5,8 @@ import java.util.concurrent.atomic.AtomicLong
 import scala.collection.mutable
 import scala.io.Source
 
-import gpuarbiter.budget.{JvmUse, Split}
-import gpuarbiter.budget.Sizes.{MiB, mib}
+import gpuarbiter.budget.Sizes.mib
+import gpuarbiter.conf.Settings
 import gpuarbiter.device.Gpu
 import gpuarbiter.executor.Sampler
 import gpuarbiter.ledger.{Event, Ledger, Snapshot, StageId, TaskInfo}
@@ -14,7 +14,7 @@ import gpuarbiter.server.{Arbiter, Protocol, Server}
 
 /**
  * The real lease server and sampler without Spark, for `make gpu-check`, whose server.py is the
- * other end. Its arguments are the headroom and the context size, in MiB.
+ * other end. It splits the card as the plugin does by default.
  *
  * Each line that it reads is `start TASK`, `end TASK` or `books`, and gets one `answer` line.
  * It prints `retire PID` whenever the ledger wants a worker closed.
@@ -32,8 +32,7 @@ object LeaseServer extends Arbiter.Reclaimer {
 
   def main(args: Array[String]): Unit = {
     val gpu = Gpu.find("0", None).fold(why => sys.error(why), identity)
-    val split =
-      Split(gpu.atStart.freeBytes, args(0).toLong * MiB, args(1).toLong * MiB, JvmUse.Absent, 0)
+    val split = new Settings(Map.empty).split(gpu.atStart)
     // As on an executor with no budget set, what others use at the start may be taken later.
     val ledger = new Ledger(
       split,

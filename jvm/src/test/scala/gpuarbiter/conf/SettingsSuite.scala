@@ -27,6 +27,20 @@ class SettingsSuite extends TimedSuite {
     assert(mib(settings("budget" -> "25%").split(t4).budgetBytes) == 3743)
   }
 
+  test("a context is charged more on a GPU with more than 64 GiB, unless its size is set") {
+    def contextMb(totalMb: Long, conf: (String, String)*) = {
+      // Neither the driver's reserve nor what others use makes the card a smaller one.
+      val card = CardMemory(totalMb * MiB, 480 * MiB, 10000 * MiB)
+      val set = settings(conf: _*)
+      assert(set.observedSplit(card).contextBytes == set.split(card).contextBytes)
+      mib(set.split(card).contextBytes)
+    }
+    assert(Seq(15360L, 65536L, 65537L, 81559L).map(contextMb(_)) == Seq(600, 600, 768, 768))
+    assert(contextMb(81559, "budget" -> "8g") == 768)
+    assert(contextMb(81559, "contextSize" -> "600m") == 600)
+    assert(contextMb(15360, "contextSize" -> "1g") == 1024)
+  }
+
   test("a pool that lends keeps a batch and 512 MiB, or jvmPool, and by itself at most half") {
     def floors(conf: (String, String)*) = settings(conf: _*).split(t4).floors.map { f =>
       Seq(f.leastBytes, f.besideAllBytes, f.usualBytes).map(mib)

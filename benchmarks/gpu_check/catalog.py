@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpu_check.checks import (
     automatic,
     caps,
+    checkpoint,
     contexts,
     costs,
     crowd,
@@ -73,6 +74,8 @@ CHECKS = [
     Check(9, "costs", costs.check),
     Check(10, "rounding", rounding.check, CUPY),
     Check(5, "unseen-numba", partial(unseen.check, library="numba"), ("numba", "numba_cuda")),
+    # Nothing rests on this one.
+    Check(14, "checkpoint-torch", checkpoint.check, TORCH, 60),
 ]
 
 BY_NAME = {check.name: check for check in CHECKS}

@@ -5,7 +5,8 @@ import functools
 import uuid
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
-OUT_OF_MEMORY = 2
+# By status: out of memory, and not supported.
+ERRORS = {2: MemoryError, 801: NotImplementedError}
 
 
 @functools.cache
@@ -20,7 +21,7 @@ def call(function, *arguments):
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
         text = f"{function}: {(name.value or b'error').decode()} ({status})"
-        raise (MemoryError if status == OUT_OF_MEMORY else RuntimeError)(text)
+        raise ERRORS.get(status, RuntimeError)(text)
 
 
 def first_device():

@@ -2,7 +2,7 @@
 
 HELD = "held"
 FAILED = "FAILED"  # It ran to its end, and the assumption is false on this card.
-SKIPPED = "skipped"  # A library is missing, or has no support for this GPU.
+SKIPPED = "skipped"  # A library or a driver's call is missing, or does not support this GPU.
 CRASHED = "CRASHED"
 TIMED_OUT = "TIMED OUT"
 NOT_RUN = "NOT RUN"  # The whole run's time was spent.

@@ -14,6 +14,7 @@ from simgpu._paths import LIB
 MAX_GPUS = 32
 MAX_HOLDINGS = 256
 BREAKS = ("never", "global", "always")
+CHECKPOINTS = ("unsupported", "free", "keep")
 PIDS = ("shown", "hidden", "host")
 
 
@@ -41,6 +42,7 @@ class Gpu(Structure):
         ("pool_reuses", c_int32),
         ("free_waits", c_int32),
         ("free_breaks_capture", c_int32),
+        ("checkpoints", c_int32),
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from simgpu._account import BREAKS, MAX_GPUS, PIDS, Account, Gpu, Machine, Usage
+from simgpu._account import BREAKS, CHECKPOINTS, MAX_GPUS, PIDS, Account, Gpu, Machine, Usage
 from simgpu._paths import LIB, OLD_DRIVER_LIB, SITE, STRANGER
 
 MIB = 1 << 20
@@ -46,6 +46,7 @@ class Card:
     pool_reuses: bool = True
     free_waits: bool = True
     free_breaks_capture: str = "global"
+    checkpoints: str = "unsupported"
 
     def __post_init__(self) -> None:
         if len(self.mig_mb) > MAX_SLICES:
@@ -229,6 +230,7 @@ def _describe(serial: str, card: Card, index: int, mig: int | None) -> Gpu:
         pool_reuses=card.pool_reuses,
         free_waits=card.free_waits,
         free_breaks_capture=BREAKS.index(card.free_breaks_capture),
+        checkpoints=CHECKPOINTS.index(card.checkpoints),
     )
     if mig is not None:
         gpu.name += b" MIG"

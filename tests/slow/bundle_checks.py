@@ -88,6 +88,7 @@ OPPOSITES = [
     ("full-torch", {"fault": "large handle"}, "the multiply failed: CUDA error: CUBLAS"),
     ("grow-torch", {"fault": "no patch"}, "could not be patched: GPU_ARBITER_PATCH_TORCH=0"),
     ("grow-torch", {"fault": "no retry in a capture"}, "the capture did not wait"),
+    ("checkpoint-torch", {"checkpoints": "keep"}, "stays on the card"),
 ]
 
 
@@ -147,10 +148,10 @@ def eventually(condition):
 
 @pytest.mark.timeout(500)
 def test_every_check_holds_on_a_16_gb_card_that_is_as_assumed(rehearse, host):
-    host.reset([Card("Simulated T4")])
+    host.reset([Card("Simulated T4", checkpoints="free")])
     code, checks = rehearse()
     assert outcomes(checks) == {name: "held" for name, _, _ in OPPOSITES}
-    assert {check["question"] for check in checks.values()} == set(range(1, 14))
+    assert {check["question"] for check in checks.values()} == set(range(1, 15))
     assert all(check["figures"] for check in checks.values())
     assert (code, host.used_mb()) == (0, 0)
 
@@ -177,7 +178,7 @@ def test_every_check_holds_on_a_16_gb_card_that_is_as_assumed(rehearse, host):
 
 @pytest.mark.timeout(600)
 def test_what_is_to_be_expected_of_an_80_gb_card_fails_only_the_checks_of_that(rehearse, host):
-    host.reset([Card(**H100, pool_reuses=False)])
+    host.reset([Card(**H100, pool_reuses=False, checkpoints="free")])
     _, checks = rehearse("--total", "560", kernels="workspaces serial")
     failed = {"pool-overshoot": "FAILED"}
     assert outcomes(checks) == {name: "held" for name, _, _ in OPPOSITES} | failed
@@ -220,6 +221,12 @@ def test_a_missing_or_broken_library_is_skipped_and_never_held(rehearse):
     assert list(outcomes(checks).values()) == ["skipped"] * 3
     assert "no librmm.so" in checks["cap-rmm"]["reasons"][0]
     assert code == 1  # Nothing was shown.
+
+
+def test_a_driver_that_cannot_checkpoint_is_skipped(rehearse, host):
+    _, checks = rehearse("--only", "checkpoint")
+    assert (outcomes(checks), host.used_mb()) == ({"checkpoint-torch": "skipped"}, 0)
+    assert "CUDA_ERROR_NOT_SUPPORTED" in checks["checkpoint-torch"]["reasons"][0]
 
 
 @pytest.mark.parametrize(

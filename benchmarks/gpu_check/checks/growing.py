@@ -21,11 +21,7 @@ KEPT_WAITING_S = 0.7
 
 
 def check(bench):
-    # The hook treats a task's child as it does a worker, and a child needs no PySpark.
-    path = f"{BUNDLE}/lib/spark-gpu-arbiter.jar/startup{os.pathsep}{os.environ['PYTHONPATH']}"
-    neighbour = bench.warm_task()
-    worker = bench.task("torch", PYTHONPATH=path, GPU_ARBITER_PARENT=str(os.getpid()))
-    worker(steps.use, "start")
+    neighbour, worker = bench.warm_task(), start_hooked(bench)
     fault = worker(find_fault)
     bench.note(patched=not fault)
     if fault:
@@ -40,12 +36,25 @@ def check(bench):
     bench.expect(not worker(find_fault), "the hook met a fault on the way")
 
 
-def _run_on_a_full_card(bench, worker, neighbour, step):
-    name, before_mb = step.__name__, worker(prepare, step, bench.rehearsal)
+def start_hooked(bench):
+    # The hook treats a task's child as it does a worker, and a child needs no PySpark.
+    path = f"{BUNDLE}/lib/spark-gpu-arbiter.jar/startup{os.pathsep}{os.environ['PYTHONPATH']}"
+    worker = bench.task("torch", PYTHONPATH=path, GPU_ARBITER_PARENT=str(os.getpid()))
+    worker(steps.use, "start")
+    return worker
+
+
+def run_until_it_waits(bench, worker, neighbour):
+    """Starts the prepared step on a full card, and says whether it waits. `receive` must follow."""
     neighbour(take_the_rest, bench.spare_mb())
     worker.send(run)
     bench.books_show(lambda books: books["waiters"] or worker.answers_within(0), MEETS_LIMIT_S)
-    waited = not worker.answers_within(KEPT_WAITING_S) and bench.server.books()["waiters"]
+    return not worker.answers_within(KEPT_WAITING_S) and bench.server.books()["waiters"]
+
+
+def _run_on_a_full_card(bench, worker, neighbour, step):
+    name, before_mb = step.__name__, worker(prepare, step, bench.rehearsal)
+    waited = run_until_it_waits(bench, worker, neighbour)
     neighbour(steps.leave)
     bench.expect(waited, f"the {name} did not wait for room")
     outcome, after_mb = worker.receive()

@@ -26,6 +26,7 @@ struct holding {
     _Atomic int32_t pid; /* 0 when the entry is unused. */
     int32_t gpu;
     int64_t bytes;
+    bool on_host; /* Checkpointed, so it takes no room. */
     _Atomic int64_t ended_us; /* When nothing kept the memory any longer; 0 until then. */
 };
 
@@ -134,7 +135,7 @@ static void forget_the_dead(struct account *a) {
 }
 
 static bool is_on(struct account *a, struct holding *h, int gpu) {
-    return h->pid && (h->gpu == gpu || a->shared->machine.gpus[h->gpu].parent == gpu);
+    return h->pid && !h->on_host && (h->gpu == gpu || gpu_of(a, h)->parent == gpu);
 }
 
 static int64_t used_bytes(struct account *a, int gpu) {
@@ -272,6 +273,7 @@ static enum status join(struct account *a, int gpu, int64_t bytes) {
     lock_byte(a->fd, F_SETLK, F_WRLCK, getpid());
     unused->gpu = gpu;
     unused->bytes = bytes;
+    unused->on_host = false;
     unused->ended_us = 0;
     unused->pid = getpid();
     return OK;
@@ -302,6 +304,24 @@ static enum status charge(struct account *a, int gpu, int64_t bytes) {
 enum status account_charge(struct account *a, int gpu, int64_t bytes) {
     lock(a);
     enum status status = charge(a, gpu, bytes);
+    unlock(a);
+    return status;
+}
+
+static enum status move(struct account *a, int pid, bool to_host) {
+    EACH_HOLDING(h, a) {
+        if (h->pid != pid) continue;
+        const struct gpu *g = gpu_of(a, h);
+        if (g->checkpoints == CHECKPOINTS_UNSUPPORTED) return NOT_SUPPORTED;
+        if (h->on_host && !admit(a, h->gpu, h->bytes + g->unowned_bytes)) return OUT_OF_MEMORY;
+        h->on_host = to_host && g->checkpoints == CHECKPOINTS_FREE;
+    }
+    return OK;
+}
+
+enum status account_move(struct account *a, int pid, bool to_host) {
+    lock(a);
+    enum status status = move(a, pid, to_host);
     unlock(a);
     return status;
 }

@@ -18,9 +18,11 @@ struct gpu {
     int32_t parent; /* A slice's card; -1 for a card. */
     int32_t exclusive, unified, forks_hold;
     int32_t nvml_sees_allocations, pool_trims, pool_reuses, free_waits, free_breaks_capture;
+    int32_t checkpoints;
 };
 
 enum breaks { BREAKS_NEVER, BREAKS_GLOBAL, BREAKS_ALWAYS };
+enum checkpoints { CHECKPOINTS_UNSUPPORTED, CHECKPOINTS_FREE, CHECKPOINTS_KEEP };
 enum pids { PIDS_SHOWN, PIDS_HIDDEN, PIDS_HOST };
 
 struct machine {
@@ -80,6 +82,8 @@ bool account_nvml_failing(struct account *);
 enum status account_join(struct account *, int gpu, int64_t bytes);
 /* Adds to what this process holds on a GPU that it has joined; negative bytes give back. */
 enum status account_charge(struct account *, int gpu, int64_t bytes);
+/* Takes all that any process holds off its GPUs, or puts it back. */
+enum status account_move(struct account *, int pid, bool to_host);
 
 /* The monotonic clock, which all processes share. */
 int64_t now_us(void);

@@ -251,6 +251,20 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc *
     return CUDA_SUCCESS;
 }
 
+/* Checkpoints. Only the account changes: the bytes stay in place, and a lock stops no call. */
+
+CUresult cuCheckpointProcessLock(int pid, CUcheckpointLockArgs *args) { return CUDA_SUCCESS; }
+CUresult cuCheckpointProcessUnlock(int pid, CUcheckpointUnlockArgs *args) { return CUDA_SUCCESS; }
+
+CUresult cuCheckpointProcessCheckpoint(int pid, CUcheckpointCheckpointArgs *args) {
+    return (CUresult)account_move(account_default(), pid, true);
+}
+
+CUresult cuCheckpointProcessRestore(int pid, CUcheckpointRestoreArgs *args) {
+    TRY(device_started());
+    return (CUresult)account_move(account_default(), pid, false);
+}
+
 /* Entry points. A name resolves to its newest version, whatever version is asked for. The one
  * exception is cuGetProcAddress itself, which CUDA 11's runtime calls with four arguments. */
 

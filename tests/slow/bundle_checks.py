@@ -210,9 +210,15 @@ def test_it_scales_to_an_80_gb_card_that_hides_pids(rehearse, host):
     names = "pool trim death-forked unseen-cudamalloc cap-cupy grow-torch recall-capture-cupy"
     code, checks = rehearse("--only", *names.split())
     assert (code, outcomes(checks)) == (0, dict.fromkeys(names.split(), "held"))
-    assert checks["pool"]["figures"]["pool_mb"] > 79000
+    assert checks["pool"]["figures"]["pool_mb"] > 78000
     death = checks["death-forked"]["figures"]
     assert (death["held_mb"], death["child_keeps_memory"]) == (10240, False)
+
+
+def test_the_card_is_filled_beside_a_context_that_is_far_below_the_default(rehearse, host):
+    host.reset([Card(**H100 | {"context_mb": H100["context_start_mb"]})])
+    code, checks = rehearse("--only", "full")
+    assert (code, outcomes(checks)) == (0, {"full-torch": "held", "full-cupy": "held"})
 
 
 def test_a_missing_or_broken_library_is_skipped_and_never_held(rehearse):

@@ -18,12 +18,15 @@ _native = []
 
 
 def check(bench, library):
-    neighbour, holder = bench.warm_task(), bench.task(library)
+    neighbour = bench.warm_task()
+    # It is promised a whole `contextSize` too, and what it left unused would stay free.
+    promised_mb = NEIGHBOUR_MB + max(0, bench.context_mb - bench.card.used_mb())
+    holder = bench.task(library)
     # Until a task of its code has finished, a lease would wait for the margins.
     holder(steps.enter, "auto"), holder(steps.keep, 1), holder(steps.leave)
     bench.end_task(holder)
     holder = bench.task()
-    neighbour(steps.enter, NEIGHBOUR_MB, "neighbour"), neighbour(take_natively, NEIGHBOUR_MB)
+    neighbour(steps.enter, NEIGHBOUR_MB, "neighbour"), neighbour(take_natively, promised_mb)
 
     holder(steps.enter, "auto", "check", 1)
     left_mb = holder(fill_card)

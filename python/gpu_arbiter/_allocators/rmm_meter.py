@@ -87,11 +87,8 @@ class Meter:
         # While it is exempt it has no limit, and reports nothing as held.
         self.exempt = self.feeds_pool = False
         self._last_ballast_bytes = 0
-        # RMM before 24.08 cannot restart its peak.
-        self._counts_peaks = hasattr(self._statistics, "push_counters")
         self._base_bytes = 0
-        if self._counts_peaks:
-            self._statistics.push_counters()
+        self._statistics.push_counters()
 
     def stands_for(self, resource: Any) -> bool:
         return resource is self.upstream or (
@@ -134,13 +131,11 @@ class Meter:
 
     def least_bytes(self) -> int:
         """The limiter counts an allocation before it is made, and the statistics only after."""
-        if self.pools or self.exempt or not self._counts_peaks:
+        if self.pools or self.exempt:
             return self.held_bytes()
         return max(0, self._base_bytes + int(self._statistics.allocation_counts.current_bytes))
 
     def take_peak_bytes(self) -> int:
-        if not self._counts_peaks:
-            return self.held_bytes()
         peak = 0
         with contextlib.suppress(IndexError):  # The last call was cut short.
             peak = self._base_bytes + int(self._statistics.pop_counters().peak_bytes)

@@ -94,7 +94,9 @@ def test_an_unedited_fit_and_transform_wait_for_leases(labs):
     assert lab.leases("KMeans.fit") == {("KMeans._train_udf", 100)}  # It grows with its data.
     assert {name for name, _ in lab.leases("KMeans.predict")} == {name}
     logistic().fit(lab.points())
-    assert lab.leases("LogisticRegression.fit") == {("LogisticRegression._train_udf", 100)}
+    ((name, mb),) = lab.leases("LogisticRegression.fit")
+    # It gets half as much again if nobody has waited for 5 s.
+    assert name == "LogisticRegression._train_udf" and mb in (100, 150)
 
 
 def test_so_do_those_of_pyspark_ml_once_the_library_has_installed_itself(labs):

@@ -142,7 +142,8 @@ gpu-check-bundle: build/gpu-check/run
 	tar czf dist/gpu-check.tar.gz -C build gpu-check
 
 docs: setup
-	GPU_ARBITER_WRITE_DOCS=1 $(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.conf.SettingsPageSuite
+	GPU_ARBITER_WRITE_DOCS=1 $(call MVN,$(SCALA)) test \
+	  -Dsuites=gpuarbiter.conf.SettingsPageSuite,gpuarbiter.ledger.PolicyPageSuite
 	PYTHONPATH=python:tests:build/pyspark/$(SPARK) $(BIN)/python tests/monitoring/screenshot.py docs/gpu-memory-tab.png
 
 # Building the jars runs both compilers, with warnings as errors.

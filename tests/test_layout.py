@@ -47,7 +47,19 @@ def test_no_python_module_imports_another_in_a_circle():
     assert "gpu_arbiter._worker.diagnosis" in graph["gpu_arbiter._worker.lease"]
 
 
-def test_only_transitions_and_its_charges_change_the_ledgers_state():
-    assignment = re.compile(r"\b[a-z]\w*\.[a-z]\w* (\+|-|--|\|\||::)?= ")
-    changing = {p.name for p in (SCALA / "ledger").iterdir() if assignment.search(p.read_text())}
-    assert changing == {"Charges.scala", "Transitions.scala"}
+def test_each_folder_of_the_ledger_uses_only_those_below_it():
+    graph = dependencies(SCALA / "ledger", ".scala", r"import gpuarbiter\.ledger\.([a-z]+)")
+    assert {folder: used for folder, used in graph.items() if folder.islower()} == {
+        "state": set(),
+        "metering": {"state"},
+        "sizing": {"state"},
+        "reporting": {"state", "sizing"},
+        "policy": {"state", "sizing", "reporting"},
+        "changes": {"state", "metering", "sizing", "reporting", "policy"},
+    }
+
+
+def test_only_one_folder_changes_the_ledgers_state():
+    assignment = re.compile(r"\b([a-z]\w*|_)\.[a-z]\w* (\+|-|--|\|\||::)?= ")
+    files = (SCALA / "ledger").rglob("*.scala")
+    assert {p.parent.name for p in files if assignment.search(p.read_text())} == {"changes"}

@@ -28,6 +28,18 @@ def test_it_grows_and_a_size_inside_it_is_hard(spark):
     assert run_tasks(spark, 1, task) == [(100, 402)]
 
 
+def test_what_it_has_been_given_ahead_does_not_keep_out_a_size_inside_it(spark):
+    def task(number):
+        with gpu_lease("auto"):
+            if number == 0:
+                return allocate(LARGEST_MB - 1000).size >> 20
+            with gpu_lease(4000):
+                return allocate(4000).size >> 20
+
+    results = [run_tasks(spark, 1, lambda _, n=n: task(n)) for n in range(2)]
+    assert results == [[LARGEST_MB - 1000], [4000]]
+
+
 def test_an_rmm_pool_grows_with_it(spark, sessions):
     def task(_):
         with gpu_lease("auto") as lease:

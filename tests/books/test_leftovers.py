@@ -8,7 +8,7 @@ import pytest
 from gpu_arbiter import gpu_lease, status
 from simgpu import Card
 from support.sessions import gpu_status, run_tasks
-from support.work import Native, allocate, eventually, hold
+from support.work import Native, allocate, eventually, hold, holding
 
 # These turn on what the capped libraries report, and not on how the card lists processes.
 any_pids = pytest.mark.parametrize("pids", ["hidden"])
@@ -74,15 +74,15 @@ def test_with_no_room_for_both_a_task_moves_to_a_fresh_worker(
 
 
 @any_pids
-def test_a_lease_that_fits_with_anothers_model_inside_it_stays(start, signals):
+def test_all_is_not_cut_down_by_anothers_model(start, signals):
     def task(_):
-        with gpu_lease("all", name="score") as lease:
-            allocate(1000)
+        with holding("all", name="score") as lease:
             return os.getpid(), lease.mb
 
     spark = start(10000, 1)
-    (worker,) = leave_models(spark, signals, 1, 5000)
-    assert run_tasks(spark, 1, task) == [(worker, 9400)]
+    workers = leave_models(spark, signals, 1, 5000)
+    ((worker, mb),) = run_tasks(spark, 1, task)
+    assert worker not in workers and mb == 9400
 
 
 @any_pids
@@ -96,7 +96,7 @@ def test_a_barrier_task_cannot_move_so_its_error_names_the_owner(start, signals)
 
 
 @any_pids
-def test_a_cramped_task_runs_again_whatever_its_error_but_only_once(start, signals):
+def test_a_task_moves_before_any_of_its_block_has_run(start, signals):
     def task(_):
         signals.set(f"attempt-{os.getpid()}")
         raise ValueError("could not load the model")
@@ -105,7 +105,22 @@ def test_a_cramped_task_runs_again_whatever_its_error_but_only_once(start, signa
     leave_models(spark, signals, 1, 5000)
     with pytest.raises(Exception, match="ValueError: could not load the model"):
         run_tasks(spark, 1, gpu_lease(6000, name="score")(task))
-    assert signals.count("attempt-") == 2
+    assert signals.count("attempt-") == 1
+
+
+@any_pids
+def test_a_later_action_that_finds_its_own_model_fails_as_usual(sessions, start):
+    @gpu_lease(2500)
+    def score(_):
+        if hasattr(sys, "model"):
+            raise ValueError("a bad row")
+        sys.model = allocate(2000)
+
+    spark = start(10000, 1)
+    run_tasks(spark, 1, score)
+    with pytest.raises(Exception, match="ValueError: a bad row"):
+        run_tasks(spark, 1, score)
+    assert "It will run again" not in sessions.log()
 
 
 @any_pids

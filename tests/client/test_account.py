@@ -43,12 +43,12 @@ class Executor:
         self._listener.close()
 
 
-RECALL, SURVEY = {"type": "recall", "lingerMs": 0}, {"type": "survey"}
+RECALL, SURVEY = {"type": "recall", "lingerMs": 0, "release": "never"}, {"type": "survey"}
 
 
 def granting(ask, size=None, beside=0):
     size = size or ask["size"]
-    terms = {"bytes": size, "beside": beside, "spare": 0, "cramped": None}
+    terms = {"bytes": size, "beside": beside, "spare": 0}
     return {"type": "grant", "id": ask["id"], **terms}
 
 

@@ -82,9 +82,7 @@ class Executor:
             size = ask["size"] if isinstance(ask["size"], int) else ask["more"] + MIB
             spare = 0 if isinstance(ask["size"], int) else choice([0, 4 * MIB])
             self.granted[pid] += size + spare
-            send(
-                type="grant", id=ask["id"], bytes=size + spare, spare=spare, beside=0, cramped=None
-            )
+            send(type="grant", id=ask["id"], bytes=size + spare, spare=spare, beside=0)
             return None
         if ask and chance < 0.53:
             return send(type="refusal", id=ask["id"], error="timeout", message="Not now.")

@@ -241,9 +241,9 @@ def test_the_history_server_shows_the_tab(ended_app, tmp_path):
             ("train", "1000", "1152"),
         ]
         assert "The budget over time" in page
-        ((link, wait_s, _, _, why),) = cells(page, "stages")
+        ((link, wait_s, _, _, closed, why),) = cells(page, "stages")
         assert f"/history/{event_log.name}/stages/stage/?id=0&amp;" in link
-        assert float(wait_s) > 0 and why == escape(WHY)
+        assert float(wait_s) > 0 and closed == "0" and why == escape(WHY)
 
         (waiter,) = cells(fetch(f"{url}/history/local-1/gpu-memory/"), "waiters")
         assert waiter[2] == '<a href="/history/local-1/stages/stage/?id=3&amp;attempt=1">3</a>'

@@ -100,7 +100,7 @@ def test_a_client_of_another_protocol_version_is_refused(sessions):
         with gpu_lease(100):
             pass
 
-    with pytest.raises(Exception, match="Unavailable.* speaks protocol 10, but the jar speaks 9"):
+    with pytest.raises(Exception, match="Unavailable.* speaks protocol 11, but the jar speaks 10"):
         run_tasks(sessions.start(), 1, task)
 
 

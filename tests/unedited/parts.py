@@ -44,10 +44,13 @@ def scripted_tensor(mb):
     return torch.jit.CompilationUnit(code).make(mb * MIB)
 
 
-def load(model_mb, activations_mb, seconds=0.0):
+def load(model_mb, activations_mb, seconds=0.0, step_s=0.0):
     """A model that doubles its input. Its weights are ten tensors, and its activations five."""
     record("loads")
-    weights = [tensor(model_mb // 10) for _ in range(10)]
+    weights = []
+    for _ in range(10):
+        weights.append(tensor(model_mb // 10))
+        time.sleep(step_s)
 
     def predict(values):
         activations = [tensor(activations_mb // 5) for _ in range(5)]

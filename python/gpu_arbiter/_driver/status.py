@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import json
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeVar
 
 Record = TypeVar("Record")
@@ -95,13 +95,17 @@ class LeaseStats:
 
 @dataclass(frozen=True)
 class StageStats:
-    """What has held up a stage that asked for leases. ``why`` is its waits' usual cause."""
+    """What has held up a stage that asked for leases.
+
+    ``why`` is its waits' usual cause. ``retirements`` counts its workers closed for room.
+    """
 
     stage_id: int
     wait_s: float
     preemptions: int
     reruns: int
     why: str | None = None
+    retirements: int = 0
 
 
 @dataclass(frozen=True)
@@ -191,9 +195,9 @@ class Status:
         waiters = _Table("waiter|executor|pid|stage|task|asked|waited s|why")
         leases = _Table("lease|blocks|asked|peak|waited s|suggested mb")
         mishaps = _Table("lease|refused|ran out|overran|preempted|run again")
-        stages = _Table("stage|waited s|preempted|run again|why it waited")
-        for stage in self.stages[:_MAX_STAGES]:
-            stages.add(*astuple(stage))
+        stages = _Table("stage|waited s|preempted|run again|workers closed|why it waited")
+        for s in self.stages[:_MAX_STAGES]:
+            stages.add(s.stage_id, s.wait_s, s.preemptions, s.reruns, s.retirements, s.why)
         for gpu in self.gpus:
             executor, use = gpu.executor_id, gpu.use
             pool = f"{use.jvm_pool_mb} (uncapped)" if gpu.jvm_uncapped else use.jvm_pool_mb

@@ -48,8 +48,6 @@ class Account:
         self.line: list[Request] = []
         self.asked: Request | None = None
         self.has_had_grant = False
-        # What to tell a lease that runs out, if it has to count what other leases left.
-        self.cramped: str | None = None
         # The part of an automatic lease that a recall takes back at once.
         self.spare_bytes = 0
         # It has been recalled since it was last outside every lease, and what the recall said.
@@ -123,7 +121,7 @@ class Account:
         self.inside_bytes += answer["bytes"]
         self.left_bytes = 0
         self.has_had_grant = True
-        self.cramped, self.spare_bytes, self.release = answer["cramped"], answer["spare"], "never"
+        self.spare_bytes, self.release = answer["spare"], "never"
         # The terms of the last automatic lease no longer stand.
         self._resolved = {k: v for k, v in self._resolved.items() if k[0] not in _AUTOMATIC}
         if not isinstance(size := request.fields["size"], int) and size not in _AUTOMATIC:
@@ -149,7 +147,7 @@ class Account:
                 self._settle(request, goodbye)
 
     def recall(self, recall: Message) -> None:
-        self.linger_s, self.release = recall["lingerMs"] / 1000, recall.get("release", "never")
+        self.linger_s, self.release = recall["lingerMs"] / 1000, recall["release"]
 
     def linger_left_s(self, now: float) -> float | None:
         """How long until a recalled lease that has ended must be given up, if there is one."""

@@ -113,9 +113,7 @@ def _name_lease(error: Exception, lease: _Lease) -> None:
         text is not None and not cap.observing and bool(lease.refusal or cap.met_limit(error))
     )
     more_bytes = min(requested_bytes(error), MAX_BYTES)
-    if link and link.account.cramped:
-        why = link.account.cramped
-    elif not met_limit:
+    if not met_limit:
         answer = link and link.inquire("shortage", more=more_bytes)
         why = answer["message"] if answer else "The GPU refused the memory, not the lease."
     elif not lease.grows:

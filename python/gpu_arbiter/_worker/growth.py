@@ -105,6 +105,9 @@ class GrowingLease(OpenLease):
         elif not between_batches:
             self._give_up(self._link.account.spare_bytes + self._optional_bytes)
 
+    def shrink(self) -> None:
+        self._give_up(self.size_bytes)
+
     def _turn(self) -> contextlib.AbstractContextManager[Any]:
         """One thread asks at a time."""
         while self._link.is_asking_for(self):

@@ -100,6 +100,9 @@ class OpenLease(Block):
             gpu.prepare_for(self.name)
             size_bytes = gpu.link.take_if_granted(size)
             if not (size_bytes and self._enter(size_bytes, may_ask=True)):
+                for outer in _open_leases():
+                    if outer.thread == self.thread:
+                        outer.shrink()
                 self._enter(self._ask(size))
         else:
             left_bytes = max(0, gpu.total_bytes - self.cap.leased_bytes) // MIB * MIB
@@ -112,6 +115,9 @@ class OpenLease(Block):
             explain(error, self)
         if self in stack:
             self._leave(failed=error is not None)
+
+    def shrink(self) -> None:
+        """Gives up what it was granted on a guess, since a lease is to open inside it."""
 
     def nested_bytes(self) -> int:
         """Its size, with those of the other leases that the calling thread has open."""
@@ -141,14 +147,13 @@ class OpenLease(Block):
 
     def _make_way(self) -> bool:
         """Frees what it must. Returns false if pinned cache is still in its way."""
-        cap, link = self.cap, self.gpu.link
+        cap = self.cap
         live_bytes, pinned_bytes = cap.make_way(self.size_bytes, collect=True)
         spare_bytes = cap.leased_bytes + self.size_bytes + cap.beside_bytes - live_bytes
         if spare_bytes < 0:
             held_mb = -((cap.beside_bytes - live_bytes) // MIB)
             least_mb = held_mb - cap.leased_bytes // MIB
-            cramped = link and link.account.cramped
-            remedy = cramped or f"Ask for more than {least_mb} MiB, or free what earlier code kept."
+            remedy = f"Ask for more than {least_mb} MiB, or free what earlier code kept."
             raise LeaseTooLargeError(
                 f"{self.name} asked for {self.size_bytes // MIB} MiB, but this process still holds "
                 f"{held_mb} MiB on the GPU, and a lease counts that too.\n  {remedy}"

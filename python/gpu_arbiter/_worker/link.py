@@ -117,7 +117,7 @@ class Link:
         sums["blocks"] += 1
         sums["asked"] = max(sums["asked"], size_bytes)
         sums["peak"] = max(sums["peak"], block.peak_bytes)
-        if not block.ran_out and not self.account.cramped:
+        if not block.ran_out:
             sums["needed"] = max(sums["needed"], block.peak_bytes)
         if failed or not self._reused or len(self._peaks) > _MAX_NAMES:
             self._send_peaks()

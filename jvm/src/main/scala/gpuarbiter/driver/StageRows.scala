@@ -27,7 +27,14 @@ private[driver] final class StageRows {
     val waiting = waiters.groupBy(_.task.stage.id).withDefaultValue(Nil)
     val stages = rows.toList.map { case (id, Row(attempt, stats, why, holder, _)) =>
       val waitS = (stats.waitMs + waiting(id).map(_.waitedMs).sum) / 1e3
-      Report.Stage(id, attempt, waitS, stats.preemptions, stats.reruns, why.map(_ + holder))
+      Report.Stage(
+        id,
+        attempt,
+        waitS,
+        stats.preemptions,
+        stats.reruns,
+        stats.retirements,
+        why.map(_ + holder))
     }
     stages.sortBy(s => (-s.waitS, -s.stageId))
   }

@@ -201,7 +201,7 @@ private object UsageHistory {
     w.task.map(_.stage.id),
     w.task.map(_.stage.attempt),
     mib(w.grantBytes),
-    mib(w.heldBytes),
+    mib(w.usedBytes),
     mib(w.chargeBytes))
 
   private def waiter(w: Snapshot.Waiter) = {

@@ -11,7 +11,7 @@ import gpuarbiter.conf.{Mode, Settings}
 import gpuarbiter.device.Cuda
 import gpuarbiter.faults.{OptionalPart, Retried}
 import gpuarbiter.host.{Processes, Reservation}
-import gpuarbiter.ledger.{Decision, Event, Ledger, Snapshot, TaskInfo, Timing}
+import gpuarbiter.ledger.{Decision, Event, Ledger, Observer, Snapshot, TaskInfo, Timing}
 import gpuarbiter.rpc.Messages
 import gpuarbiter.server.{Arbiter, Failure, Protocol, Server}
 
@@ -37,18 +37,15 @@ private[executor] final class GpuService(
   private val mostBudgetBytes =
     if (settings.budgetGrows) gpu.atStart.usableBytes - budget.peerBytes else 0
   private val timing = Timing.from(sys.props)
-  private val arbiter = new Arbiter(
-    new Ledger(
-      split,
-      place,
-      settings.stallTimeoutMs,
-      observing,
-      budget.strangerBytes,
-      mostBudgetBytes,
-      timing,
-      settings.autoLease),
-    this,
-    secret)
+  private val arbiter = {
+    import budget.strangerBytes
+    import settings.{autoLease, stallTimeoutMs}
+    val ledger =
+      if (observing) new Observer(split, place, strangerBytes, mostBudgetBytes, autoLease)
+      else
+        new Ledger(split, place, stallTimeoutMs, strangerBytes, mostBudgetBytes, timing, autoLease)
+    new Arbiter(ledger, this, secret)
+  }
   private val server = new Server(arbiter)
   @volatile private var peers = Seq.empty[Reservation]
   private val sampler =

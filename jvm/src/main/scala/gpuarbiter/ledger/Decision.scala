@@ -9,7 +9,6 @@ object Decision {
    * The worker may open a lease of `bytes` on top of those it has open.
    *
    * @param besideBytes what its cap allows beyond its leases; less than 0 if it allows less
-   * @param cramped what to say if the lease runs out, where it has to count what others left
    * @param spareBytes the part of an automatic lease that it has only while nobody else waits
    */
   final case class Grant(
@@ -17,7 +16,6 @@ object Decision {
       askId: Long,
       bytes: Long,
       besideBytes: Long = 0,
-      cramped: Option[String] = None,
       spareBytes: Long = 0)
       extends Decision
 
@@ -28,13 +26,15 @@ object Decision {
    *
    * @param lingerMs how long a block that has ended still counts as open, in case another follows
    */
-  final case class Recall(pid: Int, lingerMs: Long = 0, release: Release = Release.Never)
-      extends Decision
+  final case class Recall(pid: Int, lingerMs: Long, release: Release) extends Decision
 
-  /** Have Spark close the worker, if it is idle. */
+  /** Have Spark close the worker, if it is still idle. If a task has taken it, `NotRetired` follows. */
   final case class Retire(pid: Int) extends Decision
 
-  /** Have Spark kill the task and run it again. */
+  /**
+   * Have Spark kill the task and run it again. In answer to that task's `TaskFailed` or `TaskEnded`,
+   * the caller holds the task until the kill has landed, so Spark never takes its result.
+   */
   final case class Preempt(taskId: Long, reason: String) extends Decision
 
   sealed trait ForRapids extends Decision

@@ -42,29 +42,31 @@ sealed trait Library
 object Library {
 
   /** CuPy, RMM or PyTorch, which ask again whenever they meet the cap. */
-  case object Asks extends Library
+  case object Capped extends Library
 
   /** One that no cap sees, or one that has yet to show itself. */
-  case object Unseen extends Library
+  case object Measured extends Library
 }
 
 /**
  * A worker's request for one more lease.
  *
+ * @param site where the code that asks is defined
  * @param nestedBytes the open leases of the asking thread, which cannot end while it waits
  * @param pinnedBytes cache that the worker cannot free, since live arrays were cut from it
  * @param hasContext the worker has used the GPU already
  * @param ancestors if a Python worker started it: its parent, and so on up to that worker
  * @param optional a library only tries for this memory, and does without if it is refused
- * @param site where the code that asks is defined
  * @param outlives it is a child process, and is to be served even though its task has ended
  * @param refused the card has just refused this allocation
  * @param adapts the code that allocates seems ready for an out-of-memory error
  * @param swallowed it was given that error, and has gone on without trying again
+ * @param enforced its capped libraries keep to the lease
  */
 final case class Ask(
     id: Long,
     name: String,
+    site: String,
     size: Size,
     nestedBytes: Long,
     timeoutMs: Option[Long],
@@ -72,20 +74,20 @@ final case class Ask(
     hasContext: Boolean = false,
     ancestors: Set[Int] = Set.empty,
     optional: Boolean = false,
-    site: String = "",
     outlives: Boolean = false,
     refused: Boolean = false,
     adapts: Boolean = false,
-    swallowed: Boolean = false)
+    swallowed: Boolean = false,
+    enforced: Boolean = true)
 
 /**
- * A worker's word on its memory. By giving it, the worker gives up all but `insideBytes` of its grant.
+ * A worker's word on its memory. By giving it, the worker gives up all but `leasedBytes` of its grant.
  *
- * @param insideBytes the sum of its open leases, and of one that lingers
+ * @param leasedBytes the sum of its open leases, and of one that lingers
  * @param heldBytes what its allocators have on the device
  * @param liveBytes the part of that which is not cache
  */
-final case class Usage(insideBytes: Long, heldBytes: Long, liveBytes: Long)
+final case class Usage(leasedBytes: Long, heldBytes: Long, liveBytes: Long)
 
 /**
  * One wait of one of RAPIDS's threads, which found no room in the pool and nothing to spill.
@@ -99,8 +101,9 @@ final case class Shortage(number: Long, taskId: Option[Long])
  *
  * @param startedCuda its worker had, or may have: it has died, or has run another process
  * @param ranOut its error reads as a lack of GPU memory. Many such errors do not.
+ * @param atLimit it ran out at a size that the user gave, or in a lease that could not grow
  */
-final case class Fault(startedCuda: Boolean, ranOut: Boolean)
+final case class Fault(startedCuda: Boolean, ranOut: Boolean, atLimit: Boolean = false)
 
 /** All that can happen to a [[Ledger]]. */
 sealed trait Event
@@ -112,7 +115,7 @@ object Event {
   /**
    * The task is about to end with an error.
    *
-   * @param fault what is known, if Python failed and no limit of the user's was the cause
+   * @param fault what is known, if it was Python that failed
    */
   final case class TaskFailed(taskId: Long, fault: Option[Fault] = None) extends Event
 
@@ -130,14 +133,14 @@ object Event {
    *
    * @param taskId the task that the worker is running, which may have taken no lease
    * @param waiting the worker has yet to read the answer to its request
-   * @param parked it waits for Spark or for a lease, and so does each thread with a lease open
+   * @param threadsWait its main thread, and each with a lease open, is blocked on Spark or a lease
    */
   final case class Reported(
       pid: Int,
       taskId: Option[Long],
       usage: Usage,
       waiting: Boolean,
-      parked: Boolean)
+      threadsWait: Boolean)
       extends Event
 
   /** A worker's blocks that have ended. */
@@ -174,23 +177,25 @@ object Event {
   /** The tasks that cannot go on until some other ledger grants a request. */
   final case class BlockedElsewhere(taskIds: Set[Long]) extends Event
 
+  sealed trait FromRapids extends Event
+
   /** How much of the `Borrow` of that number is off the pool, and cannot be taken by RAPIDS. */
-  final case class Lent(number: Long, bytes: Long) extends Event
+  final case class Lent(number: Long, bytes: Long) extends FromRapids
 
   /** RAPIDS has moved data to the host, to make a loan or for want of what it has lent. */
-  final case class Spilled(bytes: Long) extends Event
+  final case class Spilled(bytes: Long) extends FromRapids
 
   /** All of RAPIDS's waits that have yet to end. */
-  final case class RapidsShort(shortages: Set[Shortage]) extends Event
+  final case class RapidsShort(shortages: Set[Shortage]) extends FromRapids
 
   /** The tasks that wait for RAPIDS's semaphore, and those that have it. */
-  final case class Semaphore(waiting: Set[Long], holding: Set[Long]) extends Event
+  final case class Semaphore(waiting: Set[Long], holding: Set[Long]) extends FromRapids
 
   /** The most that RAPIDS has had allocated since the last such event. */
-  final case class RapidsUsed(bytes: Long) extends Event
+  final case class RapidsUsed(bytes: Long) extends FromRapids
 
   /** After a lasting fault the pool will lend no more, but can take back what it has lent. */
-  case object LendingEnded extends Event
+  case object LendingEnded extends FromRapids
 
   /** Time has passed. */
   case object Tick extends Event

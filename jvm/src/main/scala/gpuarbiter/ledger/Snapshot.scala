@@ -28,13 +28,14 @@ object Snapshot {
 
   def idle(split: Split): Snapshot = Snapshot(split, 0, Nil, Nil, Counters())
 
+  /** @param usedBytes what it has on the card beside its context, caches included */
   final case class Account(
       pid: Int,
       leaseName: String,
       task: Option[TaskInfo],
       contextBytes: Long,
       grantBytes: Long,
-      heldBytes: Long,
+      usedBytes: Long,
       chargeBytes: Long)
 
   final case class Waiter(

@@ -53,9 +53,9 @@ final case class Mishap(stage: Option[StageId], text: String)
  * What has happened under one lease name.
  *
  * @param askedBytes the largest size of a block that has ended, and `peakBytes` their highest peak
- * @param neededBytes the highest peak that says what the work needs: not that of a block that ran
- *   out, nor of one that had to count what others left
+ * @param neededBytes the highest peak that says what the work needs, so not that of a block that ran out
  * @param ranOutBytes the largest size in which a block has run out
+ * @param retirements workers that were closed for room, after such a lease
  */
 final case class LeaseStats(
     blocks: Long = 0,
@@ -69,6 +69,7 @@ final case class LeaseStats(
     overruns: Long = 0,
     preemptions: Long = 0,
     reruns: Long = 0,
+    retirements: Long = 0,
     latest: Option[Mishap] = None) {
 
   /** `later` is the more recent. */
@@ -84,6 +85,7 @@ final case class LeaseStats(
     overruns + later.overruns,
     preemptions + later.preemptions,
     reruns + later.reruns,
+    retirements + later.retirements,
     later.latest.orElse(latest)
   )
 }

@@ -4,7 +4,8 @@ package gpuarbiter.ledger
  * The ledger's long times. They are not settings, but tests shorten them with system properties.
  *
  * @param quietMs how long a wait must last before it is acted on as more than a passing one
- * @param preemptMs how long Spark has to kill a preempted task before it counts as running again
+ * @param preemptMs how long Spark has to kill a task before it counts as running again, and how long
+ *   a loan or a child process must wait before that counts as a deadlock
  * @param starvationMs how long a guess, or another stage, may keep a request out
  */
 final case class Timing(quietMs: Long = 1000, preemptMs: Long = 5000, starvationMs: Long = 30000)
@@ -23,7 +24,10 @@ object Timing {
   /** How long a worker has to come back for its memory, and how often it is asked for it. */
   val GraceMs = 250L
 
-  /** The same before the head of the queue gets it, and for how long it can go on coming back. */
+  /** How long a worker is idle before it is retired. By then a grant that lingers has come back. */
+  val IdleMs = 500L
+
+  /** Against the head of the queue: how long it has to come back, and how long it may keep doing so. */
   val LingerMs = 20L
   val TurnMs = 5000L
 
@@ -37,5 +41,6 @@ object Timing {
   /** How long RAPIDS keeps as much of its pool as it has used. */
   val RapidsUseMs = 60000L
 
-  private[ledger] val Never = Long.MinValue / 2
+  /** Stands for the time of something that has not happened. */
+  private[ledger] val LongAgo = Long.MinValue / 2
 }

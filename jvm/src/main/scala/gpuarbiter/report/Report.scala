@@ -77,6 +77,7 @@ object Report {
       waitS: Double,
       preemptions: Long,
       reruns: Long,
+      retirements: Long,
       why: Option[String])
 
   /** One that has not started, for want of room on its GPU. */

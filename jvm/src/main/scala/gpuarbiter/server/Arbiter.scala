@@ -52,11 +52,11 @@ final class Arbiter(
   def failTask(token: String, failure: Failure): Boolean = synchronized {
     tasks.get(token).exists { task =>
       val fault = failure match {
-        case Failure.Raised if !task.atLimit => Some(Fault(task.startedCuda, task.ranOut))
+        case Failure.Raised => Some(Fault(task.startedCuda, task.ranOut, task.atLimit))
         case Failure.Died => Some(Fault(startedCuda = true, ranOut = false))
         case _ => None
       }
-      if (fault.exists(_.startedCuda) && !task.killed()) {
+      if (fault.exists(f => f.startedCuda && !f.atLimit) && !task.killed()) {
         val sinceMs = nowMs
         failedMs = sinceMs
         notifyAll()
@@ -167,8 +167,8 @@ final class Arbiter(
               val message = s"${ask.name} got no lease: $WrongToken."
               connection.send(Protocol.refusal(ask.id, Refusal.Cancelled.name, message))
           }
-        case (ReportMessage(token, usage, waiting, parked), Some(pid)) =>
-          submit(Reported(pid, token.flatMap(tasks.get).map(_.id), usage, waiting, parked))
+        case (ReportMessage(token, usage, waiting, threadsWait), Some(pid)) =>
+          submit(Reported(pid, token.flatMap(tasks.get).map(_.id), usage, waiting, threadsWait))
         case (PeakMessage(name, stats), Some(pid)) => submit(Surveyed(Map(name -> stats), pid))
         case (answer: SurveyedMessage, Some(pid)) =>
           workers.get(pid).foreach(_.hear(answer))

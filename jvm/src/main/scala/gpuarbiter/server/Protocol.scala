@@ -10,7 +10,7 @@ import gpuarbiter.text.Text
 
 /** The JSON inside the frames, and a worker's ticket. See docs/internals/protocol.md. */
 object Protocol {
-  val Version = 9
+  val Version = 10
 
   /** The task's local property that holds its ticket. */
   val TicketProperty = "gpuArbiter.ticket"
@@ -25,7 +25,7 @@ object Protocol {
       token: Option[String],
       usage: Usage,
       waiting: Boolean,
-      parked: Boolean)
+      threadsWait: Boolean)
       extends Message
 
   /** The blocks of one name that have ended since the worker was last surveyed, or one that ran out. */
@@ -97,8 +97,8 @@ object Protocol {
       case "all" => Size.All
       case "fit" => Size.Fit
       case "share" => Size.Share
-      case "grow" => Size.Auto(Library.Asks, number("more"))
-      case "auto" => Size.Auto(Library.Unseen)
+      case "grow" => Size.Auto(Library.Capped, number("more"))
+      case "auto" => Size.Auto(Library.Measured)
       case _ => Size.Exactly(number("size", min = 1))
     }
 
@@ -113,13 +113,13 @@ object Protocol {
         val ask = Ask(
           number("id"),
           leaseName,
+          short("site"),
           size,
           number("nested"),
           timeoutMs,
           number("pinned"),
           flag("hasContext"),
           optional = json.path("optional").asBoolean,
-          site = optional("site")(short).getOrElse(""),
           outlives = json.path("outlives").asBoolean,
           refused = json.path("refused").asBoolean,
           adapts = json.path("adapts").asBoolean,
@@ -167,8 +167,7 @@ object Protocol {
       .put("id", grant.askId)
       .put("bytes", grant.bytes)
       .put("beside", grant.besideBytes)
-      .put("spare", grant.spareBytes)
-      .put("cramped", grant.cramped.orNull))
+      .put("spare", grant.spareBytes))
 
   def shortage(text: String): Array[Byte] = encode(typed("shortage").put("message", text))
 

@@ -46,12 +46,26 @@ final class Page(report: Report, root: String) {
   }
 
   private def stages: Seq[Node] = {
-    val (shown, rest) = report.stages.sortBy(s => s.preemptions + s.reruns == 0).splitAt(MaxStages)
+    val (shown, rest) =
+      report.stages.sortBy(s => s.preemptions + s.reruns + s.retirements == 0).splitAt(MaxStages)
     val rows = shown.map { s =>
-      Seq[Any](stage(s.stageId, s.stageAttempt), s.waitS, s.preemptions, s.reruns, s.why.mkString)
+      Seq[Any](
+        stage(s.stageId, s.stageAttempt),
+        s.waitS,
+        s.preemptions,
+        s.reruns,
+        s.retirements,
+        s.why.mkString)
     }
     section("Stages")(
-      table("stages", "Stage", "Waited (s)", "Preempted", "Run again", "Why it waited")(rows)) ++
+      table(
+        "stages",
+        "Stage",
+        "Waited (s)",
+        "Preempted",
+        "Run again",
+        "Workers closed",
+        "Why it waited")(rows)) ++
       omitted(rest.size, "stages")
   }
 

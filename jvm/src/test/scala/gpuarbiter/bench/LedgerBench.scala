@@ -25,7 +25,7 @@ object LedgerBench {
   private def decisionMicros(waiters: Int): Double = {
     val ledger = new Ledger(split, "the benchmark", Long.MaxValue)
     def ask(pid: Int, id: Long, mb: Long) = {
-      val request = Ask(id, "udf", Size.Exactly(mb * MiB), 0, None)
+      val request = Ask(id, "udf", "", Size.Exactly(mb * MiB), 0, None)
       ledger.handle(Event.Asked(pid, pid.toLong, request, Usage(0, 0, 0)), 0)
     }
     (0 to waiters).foreach { pid =>

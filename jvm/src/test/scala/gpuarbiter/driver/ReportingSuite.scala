@@ -95,10 +95,12 @@ class ReportingSuite extends AnyFunSuite {
     def report(executor: Int, stage: StageId, stats: LeaseStats) =
       history.record(state(executor, idle).copy(newStageStats = Map(stage -> stats)), 0)
     (0 to 300).foreach(id => report(1, StageId(id, 0), LeaseStats(waitMs = 100, reruns = 1)))
-    report(2, StageId(200, 1), LeaseStats(waitMs = 200, preemptions = 2))
+    report(2, StageId(200, 1), LeaseStats(waitMs = 200, preemptions = 2, retirements = 3))
     val stages = Report.parse(history.overview(0, 1).json.toString).stages
-    assert(stages.head == Report.Stage(200, 1, 0.3, 2, 1, None))
+    assert(stages.head == Report.Stage(200, 1, 0.3, 2, 1, 3, None))
     assert(stages.map(_.stageId).sorted == (101 to 300))
+    val older = history.overview(0, 1).json.toString.replaceAll(""""retirements":\d+,""", "")
+    assert(Report.parse(older).stages.head == stages.head.copy(retirements = 0))
   }
 
   test("a stage's row gives the usual cause of its waits, not the last") {
@@ -108,7 +110,7 @@ class ReportingSuite extends AnyFunSuite {
       history.record(state(1, leasing(100).copy(waiters = Seq(waiter))), 0)
     }
     val why = "holders; the largest holder was a in stage 3"
-    assert(history.status(0).stages == Seq(Report.Stage(3, 1, 0.5, 0, 0, Some(why))))
+    assert(history.status(0).stages == Seq(Report.Stage(3, 1, 0.5, 0, 0, 0, Some(why))))
   }
 
   test("a timeline keeps a short peak for a year, and the quiet time after it") {

@@ -7,9 +7,9 @@ import gpuarbiter.ledger.Event._
 /** What automatic leases promise. The simulator shows how well they share the card. */
 class AutomaticSuite extends TimedSuite {
   private def grow(s: Script, worker: Int, mb: Int) =
-    s.askFor(worker, Size.Auto(Library.Asks, mb * MiB))
+    s.askFor(worker, Size.Auto(Library.Capped, mb * MiB))
 
-  private def open(s: Script, worker: Int) = s.askFor(worker, Size.Auto(Library.Unseen))
+  private def open(s: Script, worker: Int) = s.askFor(worker, Size.Auto(Library.Measured))
 
   /** A request has had to wait just now, so no lease gets any to spare. */
   private def busy(s: Script): Script = {
@@ -45,7 +45,7 @@ class AutomaticSuite extends TimedSuite {
     def newcomers(optional: Boolean) = {
       val s = busy(new Script(slots = 3))
       grow(s, 1, 1000)
-      s.askFor(1, Size.Auto(Library.Asks, 7000 * MiB), optional = optional)
+      s.askFor(1, Size.Auto(Library.Capped, 7000 * MiB), optional = optional)
       s.end(1)
       s.exit(1)
       Seq(2, 3).foreach(grow(s, _, 1000))
@@ -135,7 +135,7 @@ class AutomaticSuite extends TimedSuite {
   test("room is kept for a measured library whose thread has yet to wake from its wait") {
     val s = new Script(slots = 3).follow()
     open(s, 1)
-    s.unseenMb += 1 -> 6000
+    s.untrackedMb += 1 -> 6000
     s.pass(100)
     s.end(1)
     s.exit(1)
@@ -152,7 +152,7 @@ class AutomaticSuite extends TimedSuite {
     s.udf(1, "sized", fills = false)
     s.ask(1, 4000)
     s.udf(2, "greedy", fills = false)
-    s.askFor(2, Size.Auto(Library.Asks))
+    s.askFor(2, Size.Auto(Library.Capped))
     s.pass(6000)
     grow(s, 2, 10512 - 4600 - 110 - 100)
     s.pass(40000)
@@ -163,7 +163,7 @@ class AutomaticSuite extends TimedSuite {
     val s = new Script(slots = 3).follow()
     for (n <- 1 to 3) { s.start(n, barrierTasks = 3); s.udf(n, "fit", fills = false) }
     Seq(1, 2).foreach(open(s, _))
-    s.unseenMb += 1 -> 6000
+    s.untrackedMb += 1 -> 6000
     s.pass(100)
     open(s, 3)
     s.pass(1500)
@@ -188,7 +188,7 @@ class AutomaticSuite extends TimedSuite {
     val s = new Script(autoLease = true).follow()
     s.start(1)
     s.submit(Runs(1, 1, "code"))
-    s.unseenMb += 1 -> 3000
+    s.untrackedMb += 1 -> 3000
     s.pass(100)
     assert(s.ledger.leasesAtStart(1) && s.ledger.takeWarnings().isEmpty)
     s.end(1)
@@ -208,7 +208,7 @@ class AutomaticSuite extends TimedSuite {
       s.ledger.leasesAtStart(task.toLong)
     }
     run(1, stage = 0)
-    s.unseenMb += 1 -> 8000
+    s.untrackedMb += 1 -> 8000
     s.pass(100)
     assert(run(2, stage = 1))
     open(s, 2)
@@ -229,17 +229,17 @@ class AutomaticSuite extends TimedSuite {
       if (s.ledger.leasesAtStart(task.toLong)) open(s, task)
     }
     run(1)
-    s.unseenMb += 1 -> 6000
+    s.untrackedMb += 1 -> 6000
     s.pass(100)
     (2 to 4).foreach(run)
     for (task <- 1 to 3) {
       s.pass(100)
       assert(s.waiting == (task + 1 to 4).toSet)
-      s.unseenMb += task -> 0
+      s.untrackedMb += task -> 0
       s.end(task)
       if (task > 1) s.leave(task)
       s.pass(500)
-      s.unseenMb += (task + 1) -> 6000
+      s.untrackedMb += (task + 1) -> 6000
     }
     assert(s.waiting.isEmpty && s.retired.isEmpty)
   }

@@ -130,11 +130,11 @@ class LendingSuite extends TimedSuite {
     s.ask(1, 2000)
     s.working = Set(1)
     s.short(3)
-    s.pass(300)
+    s.pass(1000)
     s.ask(2, 1000)
     s.pass(120000)
     assert(s.rapidsWaits && s.waiting == Set(2))
-    assert(s.ledger.snapshot.counters.rapidsWaitMs == 120300)
+    assert(s.ledger.snapshot.counters.rapidsWaitMs == 121000)
   }
 
   test("RAPIDS waits no longer than stallTimeout for a holder that does nothing") {

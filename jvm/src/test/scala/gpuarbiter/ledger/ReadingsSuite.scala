@@ -14,7 +14,7 @@ class ReadingsSuite extends TimedSuite {
   private def keepNative(s: Script, worker: Int, leaseMb: Int, nativeMb: Int): Unit = {
     s.udf(worker, "model", fills = false)
     s.ask(worker, leaseMb)
-    s.unseenMb += worker -> nativeMb
+    s.untrackedMb += worker -> nativeMb
     s.pass(100)
     s.leave(worker)
   }
@@ -34,7 +34,7 @@ class ReadingsSuite extends TimedSuite {
       val s = new Script().follow(hidden)
       s.udf(1, "model", fills = false)
       s.use(1, 4000)
-      s.unseenMb += 1 -> 3000
+      s.untrackedMb += 1 -> 3000
       s.end(1)
       s.start(2, stage = 1)
       s.udf(1, "other")
@@ -46,10 +46,10 @@ class ReadingsSuite extends TimedSuite {
   test("memory that a worker reports after a reading began is not taken to be in that reading") {
     val s = new Script().follow()
     s.use(1, 100)
-    s.askFor(2, Size.Auto(Library.Asks, 4000 * MiB))
+    s.askFor(2, Size.Auto(Library.Capped, 4000 * MiB))
     s.pass(5000)
     s.stopped += 2
-    s.askFor(1, Size.Auto(Library.Asks, 6000 * MiB))
+    s.askFor(1, Size.Auto(Library.Capped, 6000 * MiB))
     s.nowMs += 2
     s.submit(Event.Reported(2, Some(2L), Usage(0, 4001 * MiB, 4001 * MiB), false, false))
     val trees = Seq(1, 2).map(_ -> Reading.Tree(600 * MiB)).toMap
@@ -88,14 +88,14 @@ class ReadingsSuite extends TimedSuite {
 
   test("but a worker that never asked stays charged") {
     val s = new Script().follow()
-    s.unseenMb += 9 -> 6000
+    s.untrackedMb += 9 -> 6000
     s.read()
     s.submit(Event.ReadingsEnded)
     s.ask(1, 8000)
     assert(s.waiting == Set(1))
   }
 
-  either("unseen memory stays charged, and counts once towards its own next lease") { hidden =>
+  either("untracked memory stays charged, and counts once towards its own next lease") { hidden =>
     val s = new Script(6930).follow(hidden)
     keepNative(s, 1, 5000, 4000)
     s.ask(2, 5000)
@@ -152,24 +152,47 @@ class ReadingsSuite extends TimedSuite {
     assert(s.lastGrant.besideBytes == 1500 * MiB && s.charged == 600 + 896 + 1500)
   }
 
-  test("a task that fails runs again only if it was cramped, and idle workers like its own go") {
-    def failing(name: String, mb: Int) = {
-      val s = new Script(12000).follow()
-      Seq(1 -> 5000, 2 -> 1000).foreach { case (worker, mb) => s.use(worker, mb, keptMb = mb) }
-      Seq(1, 2).foreach(s.end)
-      s.pass(3000)
-      s.start(3, stage = 1)
-      s.udf(1, name)
-      s.ask(1, mb, task = 3)
-      // With no room for both, the lease takes all of Python's part.
-      if (s.waiting.nonEmpty) s.exit(2)
-      s.read()
-      s.submit(Event.TaskFailed(3))
-      (s.preempted, s.retired)
+  private def mb(n: Int) = Size.Exactly(n * MiB)
+
+  /** Stage 0 has left models in two workers, and a task of stage 1 asks in the first. */
+  private def besideModel(name: String, size: Size, barrierTasks: Int = 0) = {
+    val s = new Script(12400).follow()
+    Seq(1 -> 5000, 2 -> 1000).foreach { case (worker, mb) => s.use(worker, mb, keptMb = mb) }
+    Seq(1, 2).foreach(s.end)
+    s.pass(3000)
+    s.start(3, stage = 1, barrierTasks)
+    s.udf(1, name)
+    s.askFor(1, size, task = 3)
+    s.pass(200)
+    s
+  }
+
+  test("a task with no room beside another job's model moves, and idle workers like its own go") {
+    for ((name, size) <- Seq("score" -> mb(7000), "score" -> Size.All, "udf1" -> mb(4000))) {
+      val s = besideModel(name, size)
+      assert((s.inside(1), s.preempted, s.retired) == ((0, List(3), List(2))))
     }
-    assert(failing("score", 4000) == ((Nil, Nil)))
-    assert(failing("score", 7000)._1 == List(3L))
-    assert(failing("udf1", 6000) == ((List(3L), List(2))))
+    assert(besideModel("score", mb(4000)).inside(1) == 4000)
+  }
+
+  test("one that cannot move is refused, or its 'all' is what is left") {
+    val refusal = besideModel("score", mb(7000), barrierTasks = 1).refusals.head
+    assert(refusal.message.contains("no room beside 5000 MiB that lease 'udf1' of stage 0 left"))
+    val all = besideModel("score", Size.All, barrierTasks = 1)
+    all.exit(2)
+    all.read()
+    assert(all.inside(1) == 12400 - 600 - 5000)
+  }
+
+  test("a lease that counts an earlier stage's model runs again only if it runs out") {
+    def killed(name: String, ranOut: Boolean) = {
+      val s = besideModel(name, mb(5000))
+      assert(s.inside(1) == 5000)
+      s.submit(Event.TaskFailed(3, Some(Fault(startedCuda = true, ranOut, atLimit = ranOut))))
+      s.preempted.nonEmpty
+    }
+    assert(killed("udf1", ranOut = true))
+    assert(!killed("udf1", ranOut = false) && !killed("another name", ranOut = true))
   }
 
   test("all leaves room for the worker's large context, but is never less than it counts") {
@@ -183,7 +206,7 @@ class ReadingsSuite extends TimedSuite {
     assert(Seq(all(300), all(6000)) == Seq((9100, 10000), (6000, 10000)))
   }
 
-  test("with pids hidden, memory that may be a stranger's is never counted towards a lease") {
+  test("with pids hidden, a lease waits for room beside memory that may be a stranger's") {
     val s = new Script().follow(pidsHidden = true)
     s.use(1, 6000)
     s.end(1)
@@ -215,7 +238,7 @@ class ReadingsSuite extends TimedSuite {
     val s = new Script(stallMs = 1000).follow()
     s.start(1, stage = 7)
     s.jvmMb = 3000
-    s.unseenMb += 9 -> 1400
+    s.untrackedMb += 9 -> 1400
     s.strangers(1000)
     s.ask(1, 9000)
     s.pass(1000)
@@ -230,7 +253,7 @@ class ReadingsSuite extends TimedSuite {
 
   test("the budget grows by what strangers give up, once that is reserved") {
     val split = Split(9000 * MiB, 0, 600 * MiB, JvmUse.Absent, 0)
-    val ledger = new Ledger(split, "here", 1000, false, 1000 * MiB, 9800 * MiB)
+    val ledger = new Ledger(split, "here", 1000, 1000 * MiB, 9800 * MiB)
     val card = CardMemory(10000 * MiB, 0, 10000 * MiB)
     ledger.handle(Event.CardRead(Reading(0, card, None)), 0)
     assert(ledger.booking.split.budgetBytes == 9800 * MiB && ledger.snapshot.split == split)

@@ -23,7 +23,9 @@ class Script(
 
   /** What else happens in answer to a decision. */
   protected def react(decision: Decision): Unit = ()
-  val ledger = new Ledger(split, "executor 3 (Tesla T4)", stallMs, observing, autoLease = autoLease)
+  val ledger: Ledger =
+    if (observing) new Observer(split, "executor 3 (Tesla T4)")
+    else new Ledger(split, "executor 3 (Tesla T4)", stallMs, autoLease = autoLease)
   val decisions = mutable.ListBuffer.empty[Decision]
   var nowMs = 0L
 
@@ -31,7 +33,7 @@ class Script(
   var working, parked, stopped = Set.empty[Int]
 
   /** On the card beside workers' capped memory: by pid, and in no process of ours. */
-  var unseenMb = Map.empty[Int, Int].withDefaultValue(0)
+  var untrackedMb = Map.empty[Int, Int].withDefaultValue(0)
   var strangerMb, jvmMb = 0
   var managedMb = Map.empty[Int, Int].withDefaultValue(0)
   var contextMb = 600
@@ -80,7 +82,8 @@ class Script(
       task: Int = 0,
       timeoutMs: Option[Long] = None,
       nested: Boolean = true,
-      optional: Boolean = false): Unit = {
+      optional: Boolean = false,
+      adapts: Boolean = false): Unit = {
     val taskId = if (task == 0) worker else task
     val client = clients.getOrElseUpdate(worker, new Client)
     start(taskId)
@@ -95,7 +98,15 @@ class Script(
       Asked(
         worker,
         taskId.toLong,
-        Ask(asks, client.name, size, nestedBytes, timeoutMs, optional = optional),
+        Ask(
+          asks,
+          client.name,
+          "",
+          size,
+          nestedBytes,
+          timeoutMs,
+          optional = optional,
+          adapts = adapts),
         client.usage))
   }
 
@@ -137,7 +148,7 @@ class Script(
   /** Its memory leaves the card too. */
   def exit(worker: Int): Unit = {
     clients.get(worker).foreach(_.warm = false)
-    unseenMb -= worker
+    untrackedMb -= worker
     submit(WorkerGone(worker))
   }
 
@@ -152,8 +163,9 @@ class Script(
   def read(): Unit = {
     nowMs += 1
     val warm = clients.toMap.filter(_._2.warm)
-    val trees = (warm.keySet ++ unseenMb.keySet).map { pid =>
-      pid -> Reading.Tree((contextMb + unseenMb(pid)) * MiB + warm.get(pid).fold(0L)(_.heldBytes))
+    val trees = (warm.keySet ++ untrackedMb.keySet).map { pid =>
+      pid -> Reading.Tree(
+        (contextMb + untrackedMb(pid)) * MiB + warm.get(pid).fold(0L)(_.heldBytes))
     }.toMap
     val usedBytes = trees.values.map(_.bytes).sum + (strangerMb + jvmMb) * MiB
     val card = CardMemory(split.budgetBytes, 0, split.budgetBytes - usedBytes)
@@ -193,7 +205,7 @@ class Script(
     val decided = ledger.handle(event, nowMs)
     decisions ++= decided
     decided.foreach {
-      case Decision.Grant(pid, _, bytes, _, _, _) =>
+      case Decision.Grant(pid, _, bytes, _, _) if clients.contains(pid) =>
         clients(pid).warm = true
         clients(pid).asking = false
         clients(pid).leases ::= bytes
@@ -214,7 +226,7 @@ class Script(
   private def report(pid: Int): Unit = {
     val client = clients(pid)
     if (!client.lingers) client.leftBytes = 0
-    client.recalled = client.usage.insideBytes > 0
+    client.recalled = client.usage.leasedBytes > 0
     submit(Reported(pid, client.task, client.usage, client.asking, parked(pid)))
   }
 }

@@ -34,7 +34,7 @@ final class Peer(port: Int) extends AutoCloseable {
 
 object Peer {
   def ask(token: String, pid: Int, mb: Int, id: Int = 1, protocol: Int = Protocol.Version): String =
-    s"""{"protocol":$protocol,"type":"ask","token":"$token","pid":$pid,"id":$id,"name":"udf",""" +
+    s"""{"protocol":$protocol,"type":"ask","token":"$token","pid":$pid,"id":$id,"name":"udf","site":"",""" +
       s""""size":${mb.toLong << 20},"nested":0,"timeoutMs":null,"pinned":0,"hasContext":false,""" +
       """"inside":0,"held":0,"live":0}"""
 }

@@ -14,7 +14,7 @@ final class Violation(message: String) extends Exception(message)
 final class Model(private var capacityBytes: Long, readable: Boolean) {
   private class Account {
     var contextBytes, grantBytes, heldBytes, besideBytes = 0L
-    var cramped, automatic = false
+    var automatic = false
     def chargeBytes: Long =
       contextBytes + heldBytes.max(if (grantBytes > 0) grantBytes + besideBytes else 0)
   }
@@ -23,9 +23,6 @@ final class Model(private var capacityBytes: Long, readable: Boolean) {
   private val answers = mutable.Map.empty[Int, Int].withDefaultValue(0)
   private val asked = mutable.Set.empty[(Int, Long)]
   val open = mutable.Set.empty[(Int, Long)]
-
-  /** A cramped lease is also charged what is left of Python's part, which no message says. */
-  def exact: Boolean = !accounts.valuesIterator.exists(a => a.cramped && a.grantBytes > 0)
 
   /** The card's own figure may let its lease pass the sums. The [[SimCard]] checks what that does. */
   def goesByCard(pid: Int): Boolean = readable && accounts.get(pid).exists(_.automatic)
@@ -49,12 +46,11 @@ final class Model(private var capacityBytes: Long, readable: Boolean) {
   }
 
   def check(decision: Decision): Unit = decision match {
-    case Decision.Grant(pid, id, bytes, besideBytes, cramped, _) =>
+    case Decision.Grant(pid, id, bytes, besideBytes, _) =>
       answer(pid, id)
       val limitBytes = capacityBytes.max(totalBytes) // An automatic lease may have passed it.
       accounts(pid).contextBytes = 600 * MiB
       accounts(pid).grantBytes += bytes
-      accounts(pid).cramped = cramped.isDefined
       accounts(pid).besideBytes = besideBytes
       if (totalBytes > limitBytes && !goesByCard(pid))
         throw new Violation(s"$decision passes the budget")
@@ -63,7 +59,7 @@ final class Model(private var capacityBytes: Long, readable: Boolean) {
   }
 
   private def believe(account: Account, usage: Usage): Unit = {
-    account.grantBytes = usage.insideBytes
+    account.grantBytes = usage.leasedBytes
     account.heldBytes = usage.heldBytes
   }
 

@@ -39,7 +39,7 @@ final class RandomWorkload(random: Random, tidy: Boolean, lending: Boolean) {
   /** On a card with room for everything, and so without the leases that take all there is. */
   def roomy: Workload = {
     def takesAll(op: Op): Boolean = op match {
-      case Enter(Size.Exactly(_) | Size.Auto(Library.Asks, _), _) => false
+      case Enter(Size.Exactly(_) | Size.Auto(Library.Capped, _), _) => false
       case Spawn(ops) => ops.exists(takesAll)
       case _: Malloc => lending // With no lease, it finds the card full of RAPIDS's pool.
       case _ => op.isInstanceOf[Enter]

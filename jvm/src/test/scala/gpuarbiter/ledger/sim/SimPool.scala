@@ -25,7 +25,8 @@ final class SimPool(sizeBytes: Long, send: Event => Unit, grew: () => Unit, spli
   private var order = Decision.Borrow(0, 0)
   private var answered = Option(order)
   private var advice = Decision.AwaitLoan(worthIt = true)
-  private var spillableBytes, shortages = 0L
+  private var spillableBytes, shortages, nowMs = 0L
+  private val scans = mutable.Map.empty[SimTask, Long]
   private var reported = Set.empty[Shortage]
   private var reportedQueue = Event.Semaphore(Set.empty, Set.empty)
   private val held = mutable.Map.empty[SimTask, Long].withDefaultValue(0)
@@ -53,15 +54,35 @@ final class SimPool(sizeBytes: Long, send: Event => Unit, grew: () => Unit, spli
       short(task) = Shortage(shortages, Some(task.id))
     }
     if (done && fits) held(task) = bytes
-    if (usedBytes > reservedBytes) {
-      reservedBytes = usedBytes
-      grew()
-    }
+    reserve()
     done
   }
 
   /** What the task holds becomes a batch that can be spilled. */
   def cache(task: SimTask): Unit = spillableBytes += held.remove(task).getOrElse(0L)
+
+  /**
+   * Reads `bytes` of batches that it keeps as spillable. Those that have been spilled, or that have
+   * no room, cost 1 ms for each MiB, as a disk of 1 GB/s would. Returns whether it is done.
+   */
+  def scan(task: SimTask, bytes: Long): Boolean = {
+    val endMs = scans.getOrElseUpdate(
+      task, {
+        val missingBytes = (bytes - spillableBytes).max(0)
+        val readBytes = missingBytes.min(limitBytes - usedBytes).max(0)
+        spillableBytes += readBytes
+        if (readBytes < missingBytes) send(Event.Spilled(missingBytes - readBytes))
+        reserve()
+        nowMs + (missingBytes >> 20)
+      }
+    )
+    nowMs >= endMs && scans.remove(task).isDefined
+  }
+
+  private def reserve(): Unit = if (usedBytes > reservedBytes) {
+    reservedBytes = usedBytes
+    grew()
+  }
 
   def acquire(task: SimTask): Boolean = {
     semaphore = semaphore.orElse(Some(task))
@@ -82,6 +103,7 @@ final class SimPool(sizeBytes: Long, send: Event => Unit, grew: () => Unit, spli
 
   /** @param busy whether RAPIDS takes a task that it has not blocked to be running */
   def step(nowMs: Long, running: List[SimTask], busy: SimTask => Boolean): Unit = {
+    this.nowMs = nowMs
     inbox.deliver(nowMs) {
       case borrow: Decision.Borrow => order = borrow
       case latest: Decision.AwaitLoan =>

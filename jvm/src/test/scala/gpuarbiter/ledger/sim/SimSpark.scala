@@ -7,6 +7,7 @@ import gpuarbiter.ledger.{Event, Fault, StageId, TaskInfo}
 final class SimStage(val id: Int, val plan: StagePlan) {
   var attempt = 0
   var abandoned = false
+  var endMs = 0L
   val atBarrier = mutable.Set.empty[Int]
 
   /** Partitions yet to start, and how often each has run. */

@@ -72,6 +72,7 @@ final class SimWorker(
 
   /** Other threads' leases, and when each ends. */
   private var detached = List.empty[(Long, Long)]
+  private var models = Set.empty[String]
   private var loadedFor = Option.empty[SimStage]
   private var contextBytes, keptBytes, besideBytes, filledBytes, mallocBytes = 0L
   private var native = Map.empty[String, Long]
@@ -81,7 +82,7 @@ final class SimWorker(
 
   /** Its one lease is automatic: what it uses of that, and the spare part. */
   private var automatic = false
-  private var inUseBytes, spareBytes, handleBytes = 0L
+  private var inUseBytes, peakBytes, spareBytes, handleBytes = 0L
   private var arrays = Map.empty[String, Long]
   private var freeAtMs = Map.empty[String, Long]
   private var catching: Catching = Catching.Nothing
@@ -93,7 +94,7 @@ final class SimWorker(
   def liveBytes: Long = filledBytes.max(keptBytes) + arrays.values.sum
 
   /** What it could not do without, were it to give up its caches and unused grant. */
-  def neededBytes: Long = contextBytes + insideBytes.max(keptBytes)
+  def neededBytes: Long = contextBytes + insideBytes.max(keptBytes + arrays.values.sum)
 
   def hasAsked: Boolean = asks > 0
 
@@ -120,7 +121,7 @@ final class SimWorker(
 
   def run(newTask: SimTask, udf: List[Op]): Unit = {
     task = Some(newTask)
-    val hooks = Set[Op](Op.Enter(Size.Auto(Library.Asks)), Op.Exit)
+    val hooks = Set[Op](Op.Enter(Size.Auto(Library.Capped)), Op.Exit)
     val unedited = udf.filterNot(hooks)
     val edited = unedited.exists(_.isInstanceOf[Op.Enter])
     ops = if (world.leasesAtStart(this, newTask) && !edited) Op.auto(unedited: _*) else udf
@@ -144,10 +145,6 @@ final class SimWorker(
         leases ::= grant.bytes
         ops = ops.tail
       }
-      // A cramped lease runs out, unless it cannot run again: then the user frees what was left.
-      val noRoom = grant.cramped.filter(_.contains("no room for both"))
-      error = noRoom.filter(_.contains("will run again"))
-      if (noRoom.isDefined && error.isEmpty) freeOthers()
       if (noContext) error = Some("no room for a context")
     case refuse: Decision.Refuse =>
       answersRead += 1
@@ -163,7 +160,9 @@ final class SimWorker(
           rowLost = true
           swallowed = refuse.refusal == Refusal.Full
           ops = ops.dropWhile(_ != Op.Post)
-        case _ => error = Some(refuse.message)
+        case _ =>
+          ranOut = automatic && refuse.refusal == Refusal.TooLarge
+          error = Some(refuse.message)
       }
     case Decision.Recall(_, ms, release) =>
       lingerMs = ms
@@ -208,21 +207,23 @@ final class SimWorker(
       case Op.Enter(size, timeoutMs) =>
         automatic = size.isInstanceOf[Size.Auto]
         inUseBytes = 0
+        peakBytes = 0
         ask(task, size, timeoutMs)
       case Op.Use(bytes) =>
         val fits = makeRoom(task, bytes + besideBytes - liveBytes)
         if (fits) {
           inUseBytes = bytes
+          peakBytes = peakBytes.max(bytes)
           take(nowMs, fill = true)
         }
         fits
       case Op.Make(name, bytes) =>
-        val fits = arrays.contains(name) || makeRoom(task, bytes)
+        val fits = arrays.contains(name) || !automatic || makeRoom(task, bytes)
         if (fits && !arrays.contains(name)) {
           arrays += name -> bytes
           contextBytes = fullContextBytes
           heldBytes = heldBytes.max(liveBytes)
-          if (name.startsWith("model")) loads += 1
+          peakBytes = peakBytes.max(liveBytes - besideBytes)
           world.allocated(this)
         }
         fits
@@ -236,7 +237,7 @@ final class SimWorker(
         catching = way
         true
       case Op.Post if swallowed =>
-        ask(task, Size.Auto(Library.Asks), None)
+        ask(task, Size.Auto(Library.Capped), None)
         swallowed = false
         false
       case Op.Post =>
@@ -253,7 +254,7 @@ final class SimWorker(
         true
       case Op.Exit =>
         if (automatic)
-          send(Event.Used(pid, inUseBytes), answersRead)
+          send(Event.Used(pid, peakBytes), answersRead)
         automatic = false
         val bytes = leases.head
         leases = leases.tail
@@ -269,10 +270,22 @@ final class SimWorker(
         if (!loadedFor.contains(task.stage)) loads += 1
         loadedFor = Some(task.stage)
         perform(Op.Keep(bytes), task)
+      case Op.Once(model, steps) =>
+        if (!models(model)) {
+          loads += 1
+          ops = op :: steps ::: ops.tail
+        }
+        models += model
+        true
+      case Op.Need(bytes) =>
+        ranOut = keptBytes + bytes > insideBytes + besideBytes
+        if (ranOut) error = Some("out of memory")
+        !ranOut
       case Op.Work(ms, _) =>
         val done = pause(ms)
         // Half fill their leases as late as they can.
-        if (leases.nonEmpty && !automatic && (done || pid % 2 == 0)) take(nowMs, fill = true)
+        if (leases.nonEmpty && !automatic && arrays.isEmpty && (done || pid % 2 == 0))
+          take(nowMs, fill = true)
         done
       case Op.Read(ms) => onSpark(pause(ms))
       case Op.Elsewhere(ms) => onSpark(pause(ms))
@@ -345,7 +358,7 @@ final class SimWorker(
       heldBytes = liveBytes
       val unusedBytes = (insideBytes + besideBytes - heldBytes).max(0) / MiB * MiB
       leases = List((leases.head - unusedBytes).max(leases.head.min(MiB)))
-      ask(task, Size.Auto(Library.Asks, bytes.max(MiB)), None, refused)
+      ask(task, Size.Auto(Library.Capped, bytes.max(MiB)), None, refused)
     }
     !capped && !refused
   }
@@ -364,7 +377,7 @@ final class SimWorker(
     askedInTask = true
     leftBytes = 0
     asks += 1
-    val ask = Ask(asks.toLong, name, size, leases.sum, timeoutMs, 0, usedBytes > 0)
+    val ask = Ask(asks.toLong, name, "", size, leases.sum, timeoutMs, 0, usedBytes > 0)
     val family = ask.copy(
       ancestors = parent.map(_.pid).toSet,
       outlives = parent.isDefined,
@@ -409,13 +422,6 @@ final class SimWorker(
         heldBytes = liveBytes
       if (!fill || usedBytes > beforeBytes) world.allocated(this)
     }
-  }
-
-  private def freeOthers(): Unit = {
-    native = native.filter(_._1 == name)
-    keptBytes = 0
-    rogueBytes = 0
-    heldBytes = filledBytes
   }
 
   private def report(): Unit = {

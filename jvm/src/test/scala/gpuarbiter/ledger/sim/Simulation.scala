@@ -5,7 +5,9 @@ import scala.util.Random
 
 import gpuarbiter.budget.{Floors, JvmUse, Split}
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.{Counters, Decision, Event, Fault, Ledger, Reading, Refusal}
+import gpuarbiter.ledger.{Counters, Decision, Event, Fault, Ledger, Observer, Reading, Refusal}
+import gpuarbiter.ledger.policy.Policy
+import gpuarbiter.ledger.state.Task
 
 /** A bug planted between the ledger and the world, to show that the checks can fail. */
 final case class Bug(
@@ -27,7 +29,8 @@ final class Simulation(
     lending: Boolean = false,
     timed: Option[Workload] = None,
     roomy: Boolean = false,
-    plugin: Boolean = true)
+    plugin: Boolean = true,
+    policy: Policy = Policy.All)
     extends World {
   import Simulation._
 
@@ -57,15 +60,20 @@ final class Simulation(
     new SimPool(split.jvmPoolBytes, fromPool.send(_, lateMs), () => checkPool(), () => checkSplit())
   }
   private val spareBytes = workload.spareMiB * MiB
-  private val ledger = new Ledger(
-    split,
-    "the simulator",
-    workload.stallTimeoutMs,
-    workload.observing,
-    strangerBytes = spareBytes,
-    mostBudgetBytes = split.budgetBytes + spareBytes,
-    autoLease = workload.autoLease
-  )
+  private val ledger = {
+    import workload.{autoLease, stallTimeoutMs}
+    val mostBytes = split.budgetBytes + spareBytes
+    if (workload.observing) new Observer(split, "the simulator", spareBytes, mostBytes, autoLease)
+    else
+      new Ledger(
+        split,
+        "the simulator",
+        stallTimeoutMs,
+        spareBytes,
+        mostBytes,
+        autoLease = autoLease,
+        policy = policy)
+  }
   private var failed = false
   private val model =
     new Model(if (workload.observing) Long.MaxValue else split.pythonBytes, readable)
@@ -76,7 +84,7 @@ final class Simulation(
   private val card =
     new SimCard(
       split.budgetBytes + spareBytes,
-      random.nextBoolean(),
+      random.nextBoolean() || workload.pidsHidden,
       () => workers.values.map(_._1),
       pool)
   private val contextBytes =
@@ -96,6 +104,9 @@ final class Simulation(
   var pids = 0
   private var elsewhere = Set.empty[Long]
 
+  /** How often RAPIDS had to split for want of what it had lent. */
+  var splits = 0
+
   /** Events handled. */
   var steps = 0L
 
@@ -107,6 +118,7 @@ final class Simulation(
     while (!spark.done) {
       step()
       efficiency.watch(nowMs, workers.values.map(_._1))
+      spark.running.foreach(_.stage.endMs = nowMs)
     }
     spark.stop()
     while (faulty || workers.nonEmpty || card.usedBytes > card.jvmBytes) step()
@@ -220,6 +232,7 @@ final class Simulation(
   }
 
   private def checkSplit(): Unit = {
+    splits += 1
     val working = workers.values.map(_._1).filter { w =>
       w.exitMs.isEmpty && w.task.exists(spark.running.contains) && w.workingSinceMs.exists(
         _.max(faultsEndMs + 5000L) < nowMs - 1000)
@@ -309,7 +322,7 @@ final class Simulation(
     }
     val chargeBytes = ledger.totalBytes
     demand(
-      if (readable || !model.exact) chargeBytes >= model.totalBytes
+      if (readable) chargeBytes >= model.totalBytes
       else chargeBytes == model.totalBytes,
       s"the totals differ after $event")
   }
@@ -345,24 +358,27 @@ final class Simulation(
   }
 
   /**
-   * Feasible work may fail only by its own timeout, to run again on a fresh worker, or as a barrier
-   * stage, which cannot be preempted when it is in a deadlock or its worker passes for a stranger.
+   * Feasible work may fail only by its own timeout, or as a barrier stage, which cannot be killed
+   * when it is in a deadlock, beside leftovers, or its worker passes for a stranger.
    * Nor can a child that has outlived its task.
    * Under lending it may also fail if the pool is at fault, or is held by a task that has been
    * preempted too often. With pids hidden, a stranger that fills the card can pass for its own memory.
    */
   private def judge(refuse: Decision.Refuse, task: SimTask): Unit = {
     val plan = task.stage.plan
-    val crowdedOut = refuse.message.contains("The lease has to count")
-    val again = refuse.message.contains("will run again")
+    val besideLeftovers = refuse.message.contains("has no room beside")
     val mistaken =
       card.pidsHidden && model.goesByCard(refuse.pid) && card.hadStrangers(nowMs - 1000)
+    // What a worker took with no lease can pass for this task's, which is then to run again.
+    val again = task.stage.runs(task.partition) == 1 && model.goesByCard(refuse.pid) &&
+      task.workers.exists(_.loadedWithNoLease)
     val fair = refuse.refusal match {
       case Refusal.TooLarge | Refusal.Timeout if pool.exists(p => p.broken || p.pinnedBytes > 0) =>
         true
       case Refusal.TooLarge if refuse.message.contains("can lend only") && plan.feasible =>
-        again || spark.running.exists(t => t.stage.runs(t.partition) > Ledger.MaxAttempts)
-      case Refusal.TooLarge => !plan.feasible || again || mistaken || plan.barrier && crowdedOut
+        spark.running.exists(t => t.stage.runs(t.partition) > Task.MaxAttempts)
+      case Refusal.TooLarge =>
+        !plan.feasible || again || mistaken || plan.barrier && besideLeftovers
       case Refusal.Timeout => plan.shape == "impatient" || plan.barrier && card.pidsHidden
       case Refusal.Deadlock => plan.barrier || !spark.running.contains(task)
       case Refusal.Cancelled | Refusal.Full => true

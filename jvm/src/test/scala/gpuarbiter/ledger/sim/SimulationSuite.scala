@@ -86,7 +86,7 @@ class SimulationSuite extends TimedSuite {
   }
 
   planted("forgets kept models", WrongCharges) {
-    rewriting { case r: Event.Reported => List(r.copy(usage = Usage(r.usage.insideBytes, 0, 0))) }
+    rewriting { case r: Event.Reported => List(r.copy(usage = Usage(r.usage.leasedBytes, 0, 0))) }
   }
 
   private def misreading(change: Reading => Reading) =
@@ -153,7 +153,7 @@ class SimulationSuite extends TimedSuite {
 
   planted("takes a slow read for a wait", "killed at work") {
     rewriting {
-      case report: Event.Reported if report.parked =>
+      case report: Event.Reported if report.threadsWait =>
         List(report, Event.BlockedElsewhere(report.taskId.toSet))
     }
   }

@@ -67,7 +67,8 @@ final class UneditedJob(random: Random, crowded: Boolean) {
   }
 
   private def load: List[Op] =
-    List.tabulate(modelSteps)(n => Make(s"model $n", modelMiB * MiB / modelSteps))
+    List(
+      Once("model", List.tabulate(modelSteps)(n => Make(s"model $n", modelMiB * MiB / modelSteps))))
 
   /** The first array may be another thread's, which frees it while this one goes on. */
   private def row(mostMiB: Int, peak: List[Op]): List[Op] = {

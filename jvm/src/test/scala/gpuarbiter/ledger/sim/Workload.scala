@@ -58,6 +58,12 @@ object Op {
   /** The same for a model that the worker drops when it is recalled in another stage. */
   final case class Load(bytes: Long) extends Op
 
+  /** Loads a model into a global, in these steps, unless the worker has it. */
+  final case class Once(model: String, ops: List[Op]) extends Op
+
+  /** Needs so much of a lease with a size, beside what the worker keeps, and runs out otherwise. */
+  final case class Need(bytes: Long) extends Op
+
   /** Leaves the innermost lease to another thread, which ends it after so long, with no CPU. */
   final case class Detach(ms: Int) extends Op
   case object Join extends Op
@@ -88,14 +94,22 @@ object Op {
   def block(size: Size, inside: Op*): List[Op] = Enter(size) :: inside.toList ::: List(Exit)
   def times(n: Int)(ops: => List[Op]): List[Op] = List.fill(n)(ops).flatten
 
-  def auto(inside: Op*): List[Op] = block(Size.Auto(Library.Unseen), inside: _*)
+  def auto(inside: Op*): List[Op] = block(Size.Auto(Library.Measured), inside: _*)
 
   /** The lease that `autoLease` takes for a library that can ask. */
-  def unasked(inside: Op*): List[Op] = block(Size.Auto(Library.Asks), inside: _*)
+  def unasked(inside: Op*): List[Op] = block(Size.Auto(Library.Capped), inside: _*)
 
   /** Takes memory in five equal steps, during the first 60% of its time. */
   def ramp(peakMiB: Int, ms: Int): List[Op] = (1 to 5).toList.flatMap { step =>
     List(Use(peakMiB * MiB * step / 5), Work(ms * (if (step < 5) 15 else 40) / 100, true))
+  }
+
+  /** Loads a model in ten steps of a second, unless the worker has it, and predicts for 0.5 s. */
+  def inference(name: String, modelMiB: Int): List[Op] = {
+    val load = (1 to 10).toList.flatMap { step =>
+      List(Make(s"model $name $step", modelMiB * MiB / 10), Work(1000, true))
+    }
+    List(Once(name, load), Make("batch", 300 * MiB), Work(500, true), Post)
   }
 
   /** Makes an array in one lease, and uses it in a larger one. */
@@ -126,6 +140,7 @@ final case class StagePlan(
  * @param strangerMiB what strangers hold at each time, once the faults have ended
  * @param spareMiB what the card has beyond the budget, which grows once a stranger gives that up
  * @param contextMiB the real size of a context, which is charged as 600
+ * @param pidsHidden if false, the seed decides
  */
 final case class Workload(
     pythonMiB: Int,
@@ -139,4 +154,5 @@ final case class Workload(
     spareMiB: Int = 0,
     headroomMiB: Int = 128,
     contextMiB: Int = 600,
-    stepMs: Long = 10)
+    stepMs: Long = 10,
+    pidsHidden: Boolean = false)

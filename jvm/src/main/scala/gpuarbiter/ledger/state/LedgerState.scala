@@ -1,0 +1,161 @@
+package gpuarbiter.ledger.state
+
+import scala.collection.mutable
+
+import gpuarbiter.budget.{Floors, Sizes, Split}
+import gpuarbiter.ledger.{Reading, Timing}
+import gpuarbiter.ledger.Timing._
+
+/**
+ * All that the ledger knows. Only `changes/` writes to it.
+ *
+ * @param strangerBytes all that strangers have on the card, inside the budget or not
+ * @param mostBudgetBytes how far the budget may grow as they leave
+ * @param autoLease tasks take automatic leases unasked
+ */
+private[ledger] final class LedgerState(
+    var split: Split,
+    val timing: Timing,
+    val stallTimeoutMs: Long,
+    var strangerBytes: Long,
+    mostBudgetBytes: Long,
+    val autoLease: Boolean) {
+  var nowMs = 0L
+
+  /** When memory last changed hands, or a holder last worked. */
+  var progressMs: Long = LongAgo
+
+  /** When a request was last seen waiting. */
+  var waitedMs: Long = LongAgo
+
+  /** Tasks that cannot go on until the ledger of another GPU grants a request. */
+  var blockedElsewhere = Set.empty[Long]
+
+  val tasks = mutable.LinkedHashMap.empty[Long, Task]
+  val accounts = mutable.LinkedHashMap.empty[Int, Account]
+
+  /** By the code that they describe, the least recently used first. */
+  val profiles = mutable.LinkedHashMap.empty[String, Profile]
+  val loan = new Loan
+
+  /** The latest reading, and whether more are coming. */
+  var reading = Option.empty[Reading]
+  var readable = false
+
+  /** The tasks that have ended since then. */
+  var justEnded = List.empty[Task]
+
+  /** What the JVM has beyond its part of the split. */
+  var jvmOverBytes = 0L
+  var shownContexts: ShownContexts = ShownContexts()
+
+  /** The first workers' contexts have shown their size, or had the time to. */
+  var contextsKnown = false
+
+  /** When a reading last left no doubt that the strangers are really there. */
+  var strangersSeenMs: Long = LongAgo
+
+  /** When a reading last showed that they had grown. */
+  var strangersGrewMs: Long = LongAgo
+
+  def elapsedMs(sinceMs: Long): Long = nowMs - sinceMs
+
+  /** It has gone on for 1 s, and so is more than a passing state. */
+  def lasted(sinceMs: Long): Boolean = elapsedMs(sinceMs) >= timing.quietMs
+
+  /** Oldest first. */
+  def waiting: List[Request] = accounts.valuesIterator.flatMap(_.request).toList.sortBy(_.sinceMs)
+
+  def accountsOf(task: Task): List[Account] = accounts.values.filter(_.task.contains(task)).toList
+
+  /** Killed or about to be: it gets nothing more, and what it has is on its way back. */
+  def dying(task: Task): Boolean = task.killed || elapsedMs(task.preemptedMs) < timing.preemptMs
+
+  // Profiles
+
+  def profile(task: Task): Profile = task.code.flatMap(profiles.get).getOrElse(Profile())
+
+  /** It has waited through 30 s without progress. */
+  def noProgress(r: Request): Boolean = elapsedMs(progressMs.max(r.sinceMs)) >= timing.starvationMs
+
+  /** A profile can be wrong, so after such a wait it holds back no task that was running. */
+  def profileApplies(r: Request): Boolean = !r.task.profilesLapsed && !noProgress(r)
+
+  /** Whether the task's code uses the GPU in a way that its worker cannot see coming. */
+  def usesGpuUnasked(task: Task): Boolean = profile(task).peers(task.info).exists(_.unasked)
+
+  /**
+   * Whether its code is ready for an out-of-memory error. A child process never is: it could hand
+   * its parent a lost row before we knew of it.
+   */
+  def adapts(r: Request): Boolean =
+    r.ask.adapts && r.ask.ancestors.isEmpty && !profile(r.task).has(Mark.Swallows)
+
+  // Readings
+
+  def readMs: Long = reading.fold(LongAgo)(_.beganMs)
+
+  /** The latest reading shows whatever the worker had freed, and RAPIDS has lent, for the request. */
+  def readSince(r: Request): Boolean = readMs > r.sinceMs.max(loan.grewMs)
+
+  /** One reading can catch memory that is being freed, so only a later one may refuse the request. */
+  def readAgain(r: Request): Boolean = readSince(r) && readMs >= r.sinceMs + GraceMs
+
+  def pidsHidden: Boolean = reading.exists(_.listed.isEmpty)
+
+  /** The driver uses a few MiB for each process that it lists under none. */
+  def noiseBytes: Long = (split.headroomBytes / 4).max(64 * Sizes.MiB)
+
+  // Sizes
+
+  /** What other executors, strangers and the JVM leave of the card for this executor's budget. */
+  def budgetRoomBytes: Option[Long] =
+    reading.map(r => r.card.usableBytes - r.peerBytes - strangerBytes - jvmOverBytes)
+
+  /** The most that the executor may ever hold. */
+  def limitBytes: Long = split.budgetBytes.max(mostBudgetBytes)
+
+  /** What they have taken out of the budget. */
+  def shortfallBytes: Long =
+    budgetRoomBytes.map(split.budgetBytes - _).filter(_ > noiseBytes).getOrElse(0)
+
+  def jvmShortfallBytes: Long = shortfallBytes.min(jvmOverBytes)
+
+  /** Python's part: the most that workers could ever have. */
+  def pythonBytes: Long = split.pythonBytes
+
+  /** What they can have beside today's strangers and the JVM. */
+  def capacityBytes: Long = (pythonBytes - shortfallBytes).max(0)
+
+  // RAPIDS
+
+  /** The part of `capacityBytes` that is still RAPIDS's. */
+  def unlentBytes: Long = split.lendableBytes - loan.lentBytes
+
+  /** The part of `capacityBytes` that RAPIDS keeps if its pool is to stay at `floor`. */
+  def rapidsKeepsBytes(floor: Floors => Long): Long =
+    split.lendableBytes - split.lendableBytes(floor)
+
+  /** The same for its share: the most that it has lately used, up to half of the pool. */
+  def rapidsShareBytes: Long = rapidsKeepsBytes { floors =>
+    val usedBytes = loan.uses.find(use => elapsedMs(use._1) < RapidsUseMs).fold(0L)(_._2)
+    usedBytes.max(floors.idleBytes).min(floors.usualBytes)
+  }
+
+  /** The loan has left RAPIDS short, or made it spill in the last second. */
+  def rapidsWantsMemory: Boolean =
+    loan.order.bytes > 0 && (loan.shortages.nonEmpty || !lasted(loan.spilledMs))
+
+  /** The longest of RAPIDS's present waits. */
+  def rapidsShortMs: Long = loan.shortages.values.map(elapsedMs).foldLeft(0L)(_ max _)
+
+  def assertInvariants(): Unit = {
+    accounts.valuesIterator.foreach { a =>
+      assert(a.task.forall(t => t.ended || tasks.contains(t.info.id)), "a task has ended")
+      assert(a.contextMs.isDefined || a.grantBytes + a.heldBytes == 0, "memory with no context")
+      assert(readable || a.unreadBytes == 0, "a charge awaits a reading that will not come")
+    }
+    assert(0 <= loan.lentBytes && loan.lentBytes <= loan.order.bytes)
+    assert(strangerBytes >= 0 && split.budgetBytes >= 0)
+  }
+}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from gpu_arbiter import status
@@ -152,6 +153,55 @@ def minilm(sessions):
     (ours, our_loads), (theirs, their_loads) = zip(*runs[True]), zip(*runs[False][1:])
     yield Row("Unedited MiniLM, with memory to spare", "s", ours, "no plugin", theirs, at_most=1.05)
     yield Row("Its model loads", "", our_loads, "no plugin", their_loads, at_most=1)
+
+
+def run_large_model(_, way, repeats, start):
+    """Each run is a new session, in which nothing is known of the model's size."""
+    from pyspark.ml.functions import predict_batch_udf
+    from pyspark.sql.types import LongType
+
+    import gpu_arbiter
+
+    def job(spark, loads):
+        def load():
+            Signals(loads).set(f"load-{time.time_ns()}")
+            weights = [(allocate(900), time.sleep(1)) for _ in range(10)]
+
+            def predict(ids):
+                activations = allocate(300)
+                time.sleep(0.5)
+                return ids + bool(weights and activations.size)
+
+            return predict
+
+        make = (
+            partial(gpu_arbiter.predict_batch_udf, mb=9500) if way == "exact" else predict_batch_udf
+        )
+        score = make(load, return_type=LongType(), batch_size=4)
+        started = time.perf_counter()
+        spark.range(0, 4 * 48, 1, 48).select(score("id")).collect()
+        return time.perf_counter() - started, Signals(loads).count("load-")
+
+    with tempfile.TemporaryDirectory() as folder:
+        sessions = Sessions(Host(Path(folder), cards=[Card()]), Path(folder), java_options="")
+        start.wait(600)
+        runs = []
+        for _ in range(repeats):
+            sessions.reset()
+            spark = sessions.start("local[4]", autoLease=str(way != "exact"))
+            with tempfile.TemporaryDirectory() as loads:
+                runs.append(job(spark, loads))
+        sessions.stop()
+    return runs
+
+
+def large_model():
+    """The two ways run at the same time, each on a card of its own."""
+    ways = run_at_once({("", way): (way, 3) for way in ("exact", "unedited")}, run_large_model)
+    (ours, our_loads), (theirs, their_loads) = ways["", "unedited"], ways["", "exact"]
+    work = "An unedited model of 9000 that takes 10 s to load"
+    yield Row(work, "s", ours, "`mb=9500`", theirs, at_most=1.2)
+    yield Row("The loads that it begins", "", our_loads, "`mb=9500`", their_loads)
 
 
 def cpu_only(sessions):

@@ -66,7 +66,7 @@ def headline(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["overhead", "lending", "load", "throughput", "automatic"]
+    parts = ["overhead", "lending", "load", "throughput", "automatic", "model"]
     parser.add_argument("--only", choices=parts, nargs="+", help="print, and write nothing")
     only = parser.parse_args().only
     parts = only or parts
@@ -87,6 +87,7 @@ def main():
             ]
             unedited += automatic.minilm(sessions)
     unedited += automatic.throughput() if unedited else []
+    unedited += automatic.large_model() if "model" in parts else []
     results += throughput.measure() if "throughput" in parts else []
     text = (
         f"Measured on {os.cpu_count()} {platform.machine()} cores with Spark {pyspark.__version__} "

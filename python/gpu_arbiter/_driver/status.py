@@ -196,8 +196,9 @@ class Status:
         leases = _Table("lease|blocks|asked|peak|waited s|suggested mb")
         mishaps = _Table("lease|refused|ran out|overran|preempted|run again")
         stages = _Table("stage|waited s|preempted|run again|workers closed|why it waited")
-        for s in self.stages[:_MAX_STAGES]:
-            stages.add(s.stage_id, s.wait_s, s.preemptions, s.reruns, s.retirements, s.why)
+        for stage in self.stages[:_MAX_STAGES]:
+            kills = stage.preemptions, stage.reruns
+            stages.add(stage.stage_id, stage.wait_s, *kills, stage.retirements, stage.why)
         for gpu in self.gpus:
             executor, use = gpu.executor_id, gpu.use
             pool = f"{use.jvm_pool_mb} (uncapped)" if gpu.jvm_uncapped else use.jvm_pool_mb

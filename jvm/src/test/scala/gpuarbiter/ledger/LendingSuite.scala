@@ -169,6 +169,19 @@ class LendingSuite extends TimedSuite {
     assert(!s.rapidsWaits && s.preempted.isEmpty)
   }
 
+  test("an idle worker is not retired for RAPIDS before it has had time to answer its recall") {
+    val s = new LendingScript
+    s.use(1, 11000)
+    s.end(1)
+    s.pass(5000)
+    s.stopped += 1
+    s.short(2)
+    s.pass(200)
+    assert(s.retired.isEmpty)
+    s.pass(100)
+    assert(s.retired == List(1))
+  }
+
   test("RAPIDS waits 5 s for a new stranger, which may be another executor's dying worker") {
     def waitsAfter(strangerAgeMs: Long, shortMs: Long, growing: Boolean = false) = {
       val s = new LendingScript().follow()

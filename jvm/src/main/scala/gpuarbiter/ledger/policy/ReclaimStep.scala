@@ -2,7 +2,7 @@ package gpuarbiter.ledger.policy
 
 import gpuarbiter.ledger.Refusal
 import gpuarbiter.ledger.Timing.{GraceMs, IdleMs}
-import gpuarbiter.ledger.state.Mark
+import gpuarbiter.ledger.state.{Account, Mark}
 
 /** A way to get memory back that kills no task. It is tried only while a request or RAPIDS waits. */
 private[ledger] sealed abstract class ReclaimStep(name: String, job: String, sentence: String)
@@ -81,13 +81,17 @@ private[ledger] object ReclaimStep {
         "Retire for RAPIDS",
         job = "a model, then ETL",
         "Workers that have been idle for 500 ms are retired one at a time, while RAPIDS has " +
-          "been short for 250 ms, or spills with less than its share."
+          "been short for 250 ms, or spills with less than its share, " +
+          "though idle workers have had time to answer their recalls."
       ) {
     def action(s: Situation): Option[Action] = {
       import s.state
       val idle = new IdleWorkers(s)
+      def recallPending(a: Account) =
+        a.retirable && a.recalled.exists(r => !r.answered && state.elapsedMs(r.sinceMs) < GraceMs)
       idle.retire(IdleMs) {
-        idle.leaving.isEmpty && state.rapidsWantsMemory &&
+        idle.leaving.isEmpty && state.rapidsWantsMemory && !s.capacity.accounts.exists(
+          recallPending) &&
         (state.rapidsShortMs >= GraceMs || s.capacity.freeBytes < state.rapidsShareBytes)
       }
     }

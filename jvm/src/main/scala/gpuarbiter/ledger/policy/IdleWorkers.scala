@@ -1,6 +1,6 @@
 package gpuarbiter.ledger.policy
 
-import gpuarbiter.ledger.Timing.GraceMs
+import gpuarbiter.ledger.Timing.{GraceMs, IdleMs}
 import gpuarbiter.ledger.state.{Account, Phase}
 
 /** The holders that run no UDF, for the steps that retire them. */
@@ -44,11 +44,11 @@ private[policy] final class IdleWorkers(s: Situation) {
   /**
    * Retiring one more helps a request that contexts and models keep out, even without those that are
    * leaving. If none is leaving, it also helps one that has waited 1 s, and would fit without the
-   * workers that have been idle for so long. Some request must be pressing.
+   * workers that have been idle for 500 ms. Some request must be pressing.
    */
-  def helpRequest(idleMs: Long): Boolean = {
+  def helpsRequest: Boolean = {
     val requests = s.queue.requests.filter(needs.leftoverInTheWay(_).isEmpty)
-    val idleBytes = idleFor(idleMs).map(_.chargeBytes).sum
+    val idleBytes = idleFor(IdleMs).map(_.chargeBytes).sum
     requests.exists(needs.pressing) && requests.exists { r =>
       val reachable = needs.leastBytes(r) <= needs.reachBytes(r) + capacity.stayingBytes
       needs.residentExcessBytes(r) > leavingBytes && reachable ||

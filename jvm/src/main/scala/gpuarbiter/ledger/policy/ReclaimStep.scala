@@ -52,15 +52,16 @@ private[ledger] object ReclaimStep {
       extends ReclaimStep(
         "Retire a surplus worker",
         job = "equal sizes after small ones",
-        "If fewer contexts would let more leases of every waiter's code run at once, and some " +
-          "waiter is automatic or has a context, a worker is retired as soon as its task ends. " +
-          "That is done one at a time, if it helps a request."
+        "If fewer contexts would let more leases of every waiter's code run at once, some " +
+          "waiter is automatic or has a context, and a pressing one has waited 250 ms, workers " +
+          "are retired one at a time as soon as their tasks end."
       ) {
     def action(s: Situation): Option[Action] = {
       val (idle, waiting) = (new IdleWorkers(s), s.queue.requests)
       idle.retire(idleMs = 0) {
         idle.leaving.isEmpty && waiting.exists(r => r.account.warm || r.automatic) &&
-        waiting.forall(s.capacity.tooManyContexts(_, joining = 0)) && idle.helpRequest(idleMs = 0)
+        waiting.forall(s.capacity.tooManyContexts(_, joining = 0)) &&
+        waiting.exists(r => s.needs.pressing(r) && s.state.elapsedMs(r.sinceMs) >= GraceMs)
       }
     }
   }
@@ -72,7 +73,7 @@ private[ledger] object ReclaimStep {
         "A worker that has been idle for 500 ms is retired, if that helps a request.") {
     def action(s: Situation): Option[Action] = {
       val idle = new IdleWorkers(s)
-      idle.retire(IdleMs)(idle.helpRequest(IdleMs))
+      idle.retire(IdleMs)(idle.helpsRequest)
     }
   }
 

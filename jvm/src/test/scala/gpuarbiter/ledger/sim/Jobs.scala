@@ -89,7 +89,7 @@ object Jobs {
         8,
         List(
           stage("small", Seq.fill(8)(sized(100, 1000))),
-          after("job", Seq.fill(100)(sized(2800, 1000)))))),
+          after("job", Seq.fill(200)(sized(2800, 500)))))),
     "nested leases" -> fixed(
       oneStage(10000, 8, Seq.fill(48)(block(mib(4000), work(300) :: sized(4000, 300): _*)))),
     "a large lease among small ones" -> fixed(

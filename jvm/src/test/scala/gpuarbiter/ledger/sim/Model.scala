@@ -27,6 +27,9 @@ final class Model(private var capacityBytes: Long, readable: Boolean) {
   /** The card's own figure may let its lease pass the sums. The [[SimCard]] checks what that does. */
   def goesByCard(pid: Int): Boolean = readable && accounts.get(pid).exists(_.automatic)
 
+  /** The latest grant added to the charges, which one that replaces a worker's cache need not. */
+  var raised = false
+
   def totalBytes: Long = accounts.valuesIterator.map(_.chargeBytes).sum
 
   /** `answersRead` is how many answers the sender had read: its word is stale if one was unread. */
@@ -48,11 +51,12 @@ final class Model(private var capacityBytes: Long, readable: Boolean) {
   def check(decision: Decision): Unit = decision match {
     case Decision.Grant(pid, id, bytes, besideBytes, _) =>
       answer(pid, id)
-      val limitBytes = capacityBytes.max(totalBytes) // An automatic lease may have passed it.
+      val earlierBytes = totalBytes // An automatic lease may have passed the capacity.
       accounts(pid).contextBytes = 600 * MiB
       accounts(pid).grantBytes += bytes
       accounts(pid).besideBytes = besideBytes
-      if (totalBytes > limitBytes && !goesByCard(pid))
+      raised = totalBytes > earlierBytes
+      if (raised && totalBytes > capacityBytes && !goesByCard(pid))
         throw new Violation(s"$decision passes the budget")
     case Decision.Refuse(pid, id, _, _) => answer(pid, id)
     case _ =>

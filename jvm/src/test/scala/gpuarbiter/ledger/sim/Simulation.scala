@@ -332,7 +332,7 @@ final class Simulation(
     decision match {
       case grant: Decision.Grant =>
         if (workers.get(grant.pid).forall(_._1.grantBytes == 0)) grantedOnMs(grant.pid) = readMs
-        pool.filterNot(_ => model.goesByCard(grant.pid)).foreach { pool =>
+        pool.filter(_ => model.raised && !model.goesByCard(grant.pid)).foreach { pool =>
           val overBytes = model.totalBytes - pool.lentBytes
           demand(overBytes <= 0, s"$grant is ${overBytes / MiB} MiB more than RAPIDS has lent")
         }

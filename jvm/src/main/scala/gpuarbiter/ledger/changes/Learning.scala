@@ -33,20 +33,22 @@ private[changes] final class Learning(
         if (r.automatic) demand.reserveBytes.min(account.untrackedBytes) else demand.reserveBytes
       val ownBytes =
         account.contextBytes + account.grantBytes + demand.leaseBytes + demand.besideBytes + reserveBytes
-      val siblingBytes = capacity.siblings(r).filter(_.leasing).map(_.chargeBytes).sum
       // Two barrier stages could not get out of a deadlock, so one that grows claims everything.
       val claimBytes =
-        if (task.barrier && r.automatic) 2 * state.limitBytes else ownBytes + siblingBytes
+        if (task.barrier && r.automatic) 2 * state.limitBytes
+        else ownBytes + siblingBytes(account, task)
       if (task.barrier || capacity.groupOf(r).leasing) learn(task)(_.claiming(claimBytes))
     }
   }
 
+  /** What the task's other processes are charged, if they have leases open. */
+  private def siblingBytes(a: Account, task: Task): Long =
+    state.accountsOf(task).filter(w => w != a && w.leasing).map(_.chargeBytes).sum
+
   /** An automatic lease can use more than it ever asked for, in what it was given ahead or to spare. */
   def fromPeak(a: Account, bytes: Long): Unit = a.lease.foreach { lease =>
     import lease.request.task
-    val siblingBytes =
-      state.accountsOf(task).filter(w => w != a && w.leasing).map(_.chargeBytes).sum
-    val claimBytes = a.contextBytes + bytes + siblingBytes
+    val claimBytes = a.contextBytes + bytes + siblingBytes(a, task)
     learn(task)(s => s.copy(peakBytes = s.peakBytes.max(bytes)).leasing(bytes).claiming(claimBytes))
   }
 

@@ -38,11 +38,11 @@ private[ledger] object ReclaimStep {
           "soon as its task ends. That is not done for a process that would only replace it."
       ) {
     def action(s: Situation): Option[Action] = {
-      val idle = new IdleWorkers(s)
+      import s.{idle, needs}
       idle.retire(idleMs = 0) {
         s.queue.head.exists { r =>
-          s.needs.pressing(r) && s.needs.residentExcessBytes(r) > idle.leavingBytes && !s
-            .onlyReplaces(r)
+          needs.pressing(r) && needs.residentExcessBytes(r) > idle.leavingBytes &&
+          !s.onlyReplaces(r)
         }
       }
     }
@@ -57,7 +57,8 @@ private[ledger] object ReclaimStep {
           "are retired one at a time as soon as their tasks end."
       ) {
     def action(s: Situation): Option[Action] = {
-      val (idle, waiting) = (new IdleWorkers(s), s.queue.requests)
+      import s.idle
+      val waiting = s.queue.requests
       idle.retire(idleMs = 0) {
         idle.leaving.isEmpty && waiting.exists(r => r.account.warm || r.automatic) &&
         waiting.forall(s.capacity.tooManyContexts(_, joining = 0)) &&
@@ -71,10 +72,7 @@ private[ledger] object ReclaimStep {
         "Retire an idle worker",
         job = "a model that fits once",
         "A worker that has been idle for 500 ms is retired, if that helps a request.") {
-    def action(s: Situation): Option[Action] = {
-      val idle = new IdleWorkers(s)
-      idle.retire(IdleMs)(idle.helpsRequest)
-    }
+    def action(s: Situation): Option[Action] = s.idle.retire(IdleMs)(s.idle.helpsRequest)
   }
 
   object RetireForRapids
@@ -86,14 +84,13 @@ private[ledger] object ReclaimStep {
           "though idle workers have had time to answer their recalls."
       ) {
     def action(s: Situation): Option[Action] = {
-      import s.state
-      val idle = new IdleWorkers(s)
+      import s.{capacity, idle, state}
       def recallPending(a: Account) =
         a.retirable && a.recalled.exists(r => !r.answered && state.elapsedMs(r.sinceMs) < GraceMs)
       idle.retire(IdleMs) {
-        idle.leaving.isEmpty && state.rapidsWantsMemory && !s.capacity.accounts.exists(
-          recallPending) &&
-        (state.rapidsShortMs >= GraceMs || s.capacity.freeBytes < state.rapidsShareBytes)
+        idle.leaving.isEmpty && state.rapidsWantsMemory &&
+        !capacity.accounts.exists(recallPending) &&
+        (state.rapidsShortMs >= GraceMs || capacity.freeBytes < state.rapidsShareBytes)
       }
     }
   }

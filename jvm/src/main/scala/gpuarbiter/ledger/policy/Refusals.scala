@@ -31,15 +31,14 @@ private[ledger] final class Refusals(s: Situation) {
         .lastOption
         .map(r => Refuse(r, Refusal.Deadlock, wording.noVictim(r)))
     // If the loan would do but for strangers, it waits for them to leave.
-    case Deadlock.OnLoan(r) if needs.extraBytes(r) > lentFreeBytes + state.shortfallBytes =>
+    case Deadlock.OnLoan(r)
+        if needs.extraBytes(r) > capacity.lentFreeBytes + state.shortfallBytes =>
       Some(Refuse(r, Refusal.TooLarge, wording.unlent(r)))
     case _ => None
   }
 
   private def leftovers(g: Group) = Holdings(g.accounts.flatMap(_.holdings.parts))
     .filter(owner => !g.requests.exists(_.owner.includes(owner)))
-
-  private def lentFreeBytes = capacity.freeBytes - state.unlentBytes
 
   private def full(r: Request) = Refuse(r, Refusal.Full, wording.full(r))
 

@@ -19,6 +19,7 @@ private[ledger] final class Situation(
   val wording = new Wording(needs, place)
   lazy val queue = new Queue(this)
   lazy val waits = new Waits(needs)
+  private[policy] lazy val idle = new IdleWorkers(this)
   lazy val loans = new Loans(this)
 
   /** A request waits for more than a reading or the pool's answer. */

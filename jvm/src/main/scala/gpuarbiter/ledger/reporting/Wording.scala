@@ -224,7 +224,7 @@ private[ledger] final class Wording(needs: Needs, place: String) {
     val all = top.map(holder) ++ others.collect {
       case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB"
     }
-    val freeBytes = capacity.freeBytes - capacity.unreadBytes - state.unlentBytes
+    val freeBytes = capacity.lentFreeBytes - capacity.unreadBytes
     s"Free: ${mib(freeBytes.max(0))} of ${mib(split.pythonBytes)} MiB. " +
       s"Holders: ${if (all.isEmpty) "none" else all.mkString(", ")}."
   }

@@ -26,6 +26,9 @@ private[ledger] final class Capacity(val state: LedgerState) {
   /** What is free once the next reading has borne out workers' reports and exits. */
   val freeBytes: Long = state.capacityBytes - chargeBytes
 
+  /** The part of that which needs no further loan from RAPIDS. */
+  def lentFreeBytes: Long = freeBytes - state.unlentBytes
+
   /** What processes hold that have no task and cannot be retired. */
   val stayingBytes: Long = accounts.filter(_.phase == Phase.Staying).map(_.afterRecallBytes).sum
 

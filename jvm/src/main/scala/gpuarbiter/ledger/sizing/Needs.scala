@@ -68,11 +68,11 @@ private[ledger] final class Needs(val capacity: Capacity) {
 
   /** It fits only once RAPIDS has lent more. */
   def awaitsLoan(r: Request): Boolean =
-    state.unlentBytes > 0 && extraBytes(r) > freeBytes - state.unlentBytes
+    state.unlentBytes > 0 && extraBytes(r) > capacity.lentFreeBytes
 
   /** What is sure to be free once it has been granted. */
   def surplusBytes(r: Request): Long =
-    freeBytes - state.unlentBytes - (capacity.unreadBytes - r.account.unreadBytes) - extraBytes(r)
+    capacity.lentFreeBytes - (capacity.unreadBytes - r.account.unreadBytes) - extraBytes(r)
 
   /** Its demand depends on what its own worker has left, which no reading has shown yet. */
   def leftoversUnread(r: Request): Boolean =

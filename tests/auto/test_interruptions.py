@@ -4,9 +4,11 @@ import builtins
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -138,6 +140,43 @@ def test_a_timeout_for_each_row_is_the_jobs_own_and_leaves_the_next_job_alone(
     (pid,) = set(run_tasks(spark, 3, task))
     assert run_tasks(spark, 1, next_job) == [(pid, "next_job", 0)]
     assert "Automatic leases are off" not in sessions.log()
+
+
+def test_an_alarm_is_not_lost_in_an_error_that_the_last_one_caused(start):
+    """RMM runs Python code to build an error's traceback, and drops what that code raises."""
+
+    def task(_):
+        import rmm
+
+        from gpu_arbiter._allocators.rmm_meter import Meter
+
+        def take_peak(alarm_at):
+            calls = []
+
+            def ring(frame, *_):
+                calls.append(frame.f_code.co_filename)
+                if len(calls) == alarm_at:
+                    raise Alarm("too slow")
+
+            sys.settrace(ring)
+            try:
+                meter.take_peak_bytes()
+                assert len(calls) < alarm_at, f"The alarm was lost in {calls[-1]}"
+            except Alarm:
+                pass
+            finally:
+                sys.settrace(None)
+
+        meter = Meter(rmm.mr, rmm_threads.native_resource(100), lambda *_: False)
+        kept = rmm.DeviceBuffer(size=MIB, mr=meter.resource)
+        for first, second in itertools.product(range(1, 12), repeat=2):
+            take_peak(first)
+            take_peak(second)
+            meter.take_peak_bytes()
+            rmm.DeviceBuffer(size=2 * MIB, mr=meter.resource)
+            assert (meter.take_peak_bytes(), meter.least_bytes()) == (3 * MIB, kept.size)
+
+    run_tasks(start(1), 1, task)
 
 
 @pytest.mark.parametrize("library", ["cupy", TORCH])

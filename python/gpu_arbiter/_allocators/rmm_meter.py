@@ -57,11 +57,12 @@ class Meter:
     def __init__(self, mr: Any, upstream: Any, on_limit: OnLimit) -> None:
         others_references = sys.getrefcount(upstream)
         self.upstream = upstream
-        self._statistics = mr.StatisticsResourceAdaptor(upstream)
+        self._totals = mr.StatisticsResourceAdaptor(upstream)
+        self._peaks = mr.StatisticsResourceAdaptor(self._totals)
         nothing = mr.CallbackMemoryResource(_Nowhere, _Nowhere)
         bins = mr.BinningMemoryResource(nothing)
         refusals = _Refusals(self, on_limit)
-        bins.add_bin(_HUGE_BYTES, failure_adaptor(mr, self._statistics, refusals.below_limiter))
+        bins.add_bin(_HUGE_BYTES, failure_adaptor(mr, self._peaks, refusals.below_limiter))
         self._limiter = mr.LimitingResourceAdaptor(bins, _KEEL_BYTES + 2 * _HUGE_BYTES)
         self._limiter.allocate(_KEEL_BYTES)
         # cuDF will not spill if it finds a failure callback in the chain. It does not look in bins.
@@ -87,8 +88,9 @@ class Meter:
         # While it is exempt it has no limit, and reports nothing as held.
         self.exempt = self.feeds_pool = False
         self._last_ballast_bytes = 0
-        self._base_bytes = 0
-        self._statistics.push_counters()
+        # What was allocated when the newest counters of _peaks began. None while there may be none.
+        self._base_bytes: int | None = 0
+        self._peaks.push_counters()
 
     def stands_for(self, resource: Any) -> bool:
         return resource is self.upstream or (
@@ -133,14 +135,14 @@ class Meter:
         """The limiter counts an allocation before it is made, and the statistics only after."""
         if self.pools or self.exempt:
             return self.held_bytes()
-        return max(0, self._base_bytes + int(self._statistics.allocation_counts.current_bytes))
+        return max(0, int(self._totals.allocation_counts.current_bytes))
 
     def take_peak_bytes(self) -> int:
-        peak = 0
-        with contextlib.suppress(IndexError):  # The last call was cut short.
-            peak = self._base_bytes + int(self._statistics.pop_counters().peak_bytes)
-        # This returns the totals so far, and starts new counters from zero.
-        self._base_bytes = int(self._statistics.push_counters().current_bytes)
+        """Pops only what is sure to be there, since RMM drops an alarm that rings as it raises."""
+        base_bytes, self._base_bytes = self._base_bytes, None
+        peak = 0 if base_bytes is None else base_bytes + int(self._peaks.pop_counters().peak_bytes)
+        self._peaks.push_counters()
+        self._base_bytes = int(self._totals.allocation_counts.current_bytes)
         held = self.held_bytes() if self.pools else self._base_bytes
         return 0 if self.exempt else max(0, peak, held)
 

@@ -37,7 +37,7 @@ private[changes] final class Learning(
       val claimBytes =
         if (task.barrier && r.automatic) 2 * state.limitBytes
         else ownBytes + siblingBytes(account, task)
-      if (task.barrier || capacity.groupOf(r).leasing) learn(task)(_.claiming(claimBytes))
+      if (task.barrier || capacity.groupOf(r).committed) learn(task)(_.claiming(claimBytes))
     }
   }
 

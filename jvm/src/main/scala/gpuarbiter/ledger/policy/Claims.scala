@@ -5,8 +5,8 @@ import gpuarbiter.ledger.state.{Account, Request}
 
 /**
  * The banker's rule, for one request. A task's *claim* is the most that tasks like it have needed
- * while they had a lease open. The ledger is *safe* if every task with a lease open can reach its
- * claim in some order, with no context or model coming back.
+ * while they were committed. The ledger is *safe* if every committed task can reach its claim in
+ * some order, with no context or model coming back.
  */
 private[policy] final class Claims(needs: Needs, r: Request) {
   import needs.capacity
@@ -17,18 +17,19 @@ private[policy] final class Claims(needs: Needs, r: Request) {
   def safeIfGranted: Boolean = safe(Some(r))
 
   private def safe(granted: Option[Request]): Boolean = {
-    def residentBytes(accounts: List[Account]) = accounts.map { a =>
-      if (granted.exists(_.account == a) && !a.warm) a.contextBytes else a.residentBytes
+    def lastingBytes(accounts: List[Account]) = accounts.map { a =>
+      if (granted.exists(_.account == a) && !a.warm) a.contextBytes
+      else a.residentBytes - a.keptBytes
     }.sum
     // Code that has yet to find the card full may count on the margins, and on RAPIDS's share.
     val marginBytes =
       if (needs.pressing(r)) -state.rapidsShareBytes else capacity.card.fold(0L)(_.marginBytes)
-    val roomBytes = state.capacityBytes + marginBytes - residentBytes(capacity.accounts)
-    val groups = (capacity.groups.filter(_.leasing) ++ granted.map(capacity.groupOf)).distinct
+    val roomBytes = state.capacityBytes + marginBytes - lastingBytes(capacity.accounts)
+    val groups = (capacity.groups.filter(_.committed) ++ granted.map(capacity.groupOf)).distinct
     val debts = groups.flatMap { g =>
       val extraBytes = granted.filter(g.requests.contains).fold(0L)(needs.extraBytes).max(0)
-      val hasBytes = g.chargeBytes + extraBytes - residentBytes(g.accounts)
-      val wantsBytes = claimBytes(g) - residentBytes(g.accounts)
+      val hasBytes = g.chargeBytes + extraBytes - lastingBytes(g.accounts)
+      val wantsBytes = claimBytes(g) - lastingBytes(g.accounts)
       // A claim above the room is taken to mean all of it: its task runs alone.
       if (wantsBytes > hasBytes) Some(Debt(g, wantsBytes.min(roomBytes) - hasBytes, hasBytes))
       else None

@@ -35,7 +35,7 @@ private[ledger] object ReclaimStep {
         "Retire for the head",
         job = "a large lease beside a stream of models",
         "If contexts and models keep out the head, and it is pressing, a worker is retired as " +
-          "soon as its task ends. That is not done for a process that would only replace it."
+          "soon as its task ends. That is not done for a head that would only replace it."
       ) {
     def action(s: Situation): Option[Action] = {
       import s.{idle, needs}

@@ -51,8 +51,12 @@ private[ledger] final class Situation(
   /** Its task has a lease open, or others have been killed for its loan. Either way it goes first. */
   def midway(r: Request): Boolean = capacity.groupOf(r).leasing || r.preemptions > 0
 
-  /** Its process has no context, and all workers are its own stage's: it would do just what they do. */
-  def onlyReplaces(r: Request): Boolean = !r.account.warm && !r.task.alone &&
+  /**
+   * All workers are its own stage's, and its process has less than one of them keeps between tasks.
+   * So it would only load what that one has, and then do the same work.
+   */
+  def onlyReplaces(r: Request): Boolean = !r.task.alone &&
+    capacity.accounts.exists(_.residentBytes > r.account.chargeBytes) &&
     capacity.accounts.flatMap(_.lease).forall(_.request.owner.stageId == r.owner.stageId)
 
   private def first[T](items: List[T])(action: T => Option[Action]): Option[Action] =

@@ -185,7 +185,7 @@ private[ledger] object WaitingRule {
         "The banker",
         Waivable,
         job = "nested leases",
-        "Afterwards there would be no order in which all tasks with a lease open could reach " +
+        "Afterwards there would be no order in which all committed tasks could reach " +
           "their claims. If there is none already, requests that are midway go on. This goes by " +
           "a profile."
       ) {

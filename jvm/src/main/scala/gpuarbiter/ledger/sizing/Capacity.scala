@@ -13,6 +13,9 @@ private[ledger] final class Group(val tasks: List[Task], val accounts: List[Acco
   def info: TaskInfo = tasks.head.info
   def barrier: Boolean = tasks.head.barrier
   def canRunAgain: Boolean = tasks.head.canRunAgain
+
+  /** It cannot let go yet: a lease is open, or has left it more than a context's worth of arrays. */
+  def committed: Boolean = leasing || accounts.exists(a => a.keptBytes > a.contextBytes)
 }
 
 /** Who is charged what, and what is free. Its sums are taken once, so any change outdates it. */

@@ -134,6 +134,10 @@ private[ledger] final class Account(val pid: Int, val contextBytes: Long) {
   /** Its context and models: the part of its charge that only its exit is sure to give back. */
   def residentBytes: Long = chargeBytes.min(contextBytes + modelBytes)
 
+  /** The part of that which is arrays from its task's earlier leases, and may well go with the task. */
+  def keptBytes: Long =
+    if (grantedInTask) (modelBytes.min(holdings.cappedBytes) - inheritedBytes).max(0) else 0
+
   /** What a recall would leave of its charge: all of it, if one has just been answered. */
   def afterRecallBytes: Long =
     if (hasReadGrant && recalled.forall(r => r.answered && r.lingerMs == 0)) chargeBytes

@@ -116,7 +116,7 @@ class EfficiencySuite extends TimedSuite {
         Seq.fill(48)(block(mib(2000), work(300) :: block(mib(4000), work(300)): _*)))
     }
     val handed = run(_ => oneStage(10000, 8, Seq.fill(48)(handOver(2000, 6000, work(300)))))
-    assert(handed.seconds < 1.2 * nested.seconds && handed.preemptions <= 4)
+    assert(handed.seconds < 1.05 * nested.seconds && handed.preemptions <= nested.preemptions)
   }
 
   test("a small array that is kept between batches holds no task back") {
@@ -163,7 +163,7 @@ class EfficiencySuite extends TimedSuite {
         unedited(Seq.fill(n)(lease(inference("a", modelMiB))))
       val exact = run(_ => tasks(48, block(mib(modelMiB + 500), _: _*)))
       val runs = run(_ => tasks(48, unasked(_: _*)))
-      assert(runs.seconds < 1.2 * exact.seconds && runs.loads <= exact.loads + runs.preemptions)
+      assert(runs.seconds < exact.seconds + 5 && runs.loads <= exact.loads + runs.preemptions)
       assert(runs.preemptions <= 6)
       // A profile holds only 100 tasks.
       assert(new Runs(_ => tasks(400, unasked(_: _*)), seeds = 1).loads <= runs.loads)

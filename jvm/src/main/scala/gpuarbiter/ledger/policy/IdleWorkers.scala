@@ -51,9 +51,9 @@ private[policy] final class IdleWorkers(s: Situation) {
     val idleBytes = idleFor(IdleMs).map(_.chargeBytes).sum
     requests.exists(needs.pressing) && requests.exists { r =>
       val reachable = needs.leastBytes(r) <= needs.reachBytes(r) + capacity.stayingBytes
+      def fitsWithoutIdle = needs.extraBytes(r) <= capacity.freeBytes + idleBytes
       needs.residentExcessBytes(r) > leavingBytes && reachable ||
-      leaving.isEmpty && state.lasted(r.sinceMs) && needs.extraBytes(
-        r) <= capacity.freeBytes + idleBytes
+      leaving.isEmpty && state.lasted(r.sinceMs) && fitsWithoutIdle
     }
   }
 }

@@ -99,9 +99,8 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
     else {
       // A thread that has just been granted its lease can still be reported as waiting.
       val rests = a.threadsWait && state.lasted(a.activeMs)
-      val works =
-        a.leasing && a.request.isEmpty && !rests && !a.task.contains(r.task) && state
-          .profileApplies(r)
+      val works = a.leasing && a.request.isEmpty && !rests && !a.task.contains(r.task) &&
+        state.profileApplies(r)
       (a.capBytes.max(a.heldBytes) - shownHeldBytes(a)).max(0) +
         (if (a.leasing || a.heldBytes > 0) missingContextBytes(a, r) else 0) +
         a.lease.filter(_ => works).fold(0L)(lease => missingBytes(a, lease.demand))

@@ -133,9 +133,10 @@ private[ledger] final class Needs(val capacity: Capacity) {
   }
 
   /** Processes beyond the ledger's control leave no room for it, whatever the holders do. */
-  def keptOutByOutsiders(r: Request): Boolean =
-    state.capacityBytes - capacity.stayingBytes < leastBytes(r) && leastBytes(
-      r) <= state.pythonBytes
+  def keptOutByOutsiders(r: Request): Boolean = {
+    val bytes = leastBytes(r)
+    state.capacityBytes - capacity.stayingBytes < bytes && bytes <= state.pythonBytes
+  }
 
   /** What is in its way in its own worker, if it would fit in a fresh one. */
   def leftoverInTheWay(r: Request): Option[Leftover] = {

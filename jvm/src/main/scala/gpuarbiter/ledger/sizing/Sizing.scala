@@ -60,24 +60,35 @@ private[ledger] final class Sizing(capacity: Capacity, r: Request) {
 
   private def sized(bytes: Long): Demand = {
     val besideBytes = leftovers.cappedBytes + upTo(bytes + leftovers.cappedBytes, ask.pinnedBytes)
-    // Where pids are hidden, the line between large leftovers and its own memory is only a guess.
-    val notItsOwnBytes =
-      if (state.pidsHidden && large(r.untrackedLeftoverBytes) > 0) account.untrackedBytes
-      else (r.untrackedLeftoverBytes + account.doubtBytes).min(account.untrackedBytes)
-    // Earlier tasks of this code may have shown a context above `contextSize`, so set that excess
-    // aside. A re-run does not: if the figure is wrong, it may be why the task had no room.
-    val contextBytes = if (task.info.attempt == 0) learnedBytes.min(account.contextBytes) else 0
-    val wantedBytes = if (r.size.whole) account.untrackedBytes else notItsOwnBytes + contextBytes
-    // It waits for room beside untracked memory that is not its own, or with pids hidden may not be.
-    // That can end in a kill, so a task that cannot run again waits only for what could ever fit.
-    val couldFitBytes =
-      state.pythonBytes - account.contextBytes - ask.nestedBytes - bytes - besideBytes
-    val firmBytes =
-      if (task.canRunAgain) large(notItsOwnBytes)
-      else large(r.untrackedLeftoverBytes).min(couldFitBytes)
-    val reserveBytes = upTo(bytes + besideBytes, wantedBytes).max(firmBytes)
+    val capBytes = bytes + besideBytes
+    val reserveBytes = upTo(capBytes, wantedReserveBytes).max(leastReserveBytes(capBytes))
     Demand(bytes, besideBytes, reserveBytes, leastBytes = bytes)
   }
+
+  /** Its worker's untracked memory that is another job's, or where pids are hidden may be. */
+  private def notItsOwnBytes =
+    if (state.pidsHidden && large(r.untrackedLeftoverBytes) > 0) account.untrackedBytes
+    else (r.untrackedLeftoverBytes + account.doubtBytes).min(account.untrackedBytes)
+
+  /**
+   * What is set aside if it can be: that memory, and any excess over `contextSize` that earlier tasks
+   * of its code have shown. A re-run leaves out the excess, which may be why it had no room.
+   */
+  private def wantedReserveBytes =
+    if (r.size.whole) account.untrackedBytes
+    else if (task.info.attempt > 0) notItsOwnBytes
+    else notItsOwnBytes + learnedBytes.min(account.contextBytes)
+
+  /**
+   * What it waits for, however long. That can end in a kill, so a task that cannot run again waits
+   * only for what could ever fit beside its cap.
+   */
+  private def leastReserveBytes(capBytes: Long) =
+    if (task.canRunAgain) large(notItsOwnBytes)
+    else {
+      val roomBytes = state.pythonBytes - account.contextBytes - ask.nestedBytes - capBytes
+      large(r.untrackedLeftoverBytes).min(roomBytes)
+    }
 
   /**
    * "all" makes do with what is left beside leftovers, unless they are large and a fresh worker can

@@ -116,13 +116,13 @@ private[ledger] object WaitingRule {
         Waivable,
         job = "a scan among small leases",
         "It would leave RAPIDS less than its share. That holds no request that is midway, is " +
-          "for `\"all\"` or could never fit beside that share, nor an automatic one once " +
-          "profiles have lapsed."
+          "for `\"all\"` or could never fit beside that share, nor an automatic one that has " +
+          "waited enough."
       ) {
     def holds(s: Situation, r: Request): Boolean = {
       import s.{capacity, needs, state}
       val limitBytes = state.capacityBytes - state.rapidsShareBytes
-      def exempt = s.midway(r) || r.size.whole || r.automatic && !state.profileApplies(r) ||
+      def exempt = s.midway(r) || r.size.whole || r.automatic && s.waitedEnough(r) ||
         needs.bytes(r) + capacity.stayingBytes > limitBytes
       state.split.lends && capacity.chargeBytes + needs.extraBytes(r) > limitBytes && !exempt
     }
@@ -178,7 +178,7 @@ private[ledger] object WaitingRule {
 
   private def newcomer(s: Situation, r: Request) =
     r.automatic && s.cold(r) && s.needs.pressing(r) &&
-      !s.queue.head.contains(r) && s.state.profileApplies(r)
+      !s.queue.head.contains(r) && !s.waitedEnough(r)
 
   object Banker
       extends WaitingRule(
@@ -191,7 +191,7 @@ private[ledger] object WaitingRule {
       ) {
     def holds(s: Situation, r: Request): Boolean = {
       val claims = new Claims(s.needs, r)
-      s.state.profileApplies(r) && !claims.safeIfGranted && (claims.safeNow || !s.midway(r))
+      !s.waitedEnough(r) && !claims.safeIfGranted && (claims.safeNow || !s.midway(r))
     }
 
     def obstacle(s: Situation, r: Request): Obstacle = Obstacle.Banker

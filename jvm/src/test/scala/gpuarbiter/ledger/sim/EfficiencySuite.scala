@@ -69,6 +69,20 @@ class EfficiencySuite extends TimedSuite {
     assert(30 < seconds && seconds < 40)
   }
 
+  test("nor does it stop unedited tasks that spin as they wait") {
+    val learnt = stage("job", Seq(growing(8500, 500)))
+    val tasks = Seq.tabulate(3)(n => work(1000 * n) :: unasked(Make("a", 2000 * MiB), Barrier))
+    val workload = Workload(10000, 3, List(learnt, after("job", tasks)), autoLease = true)
+    assert(new Runs(_ => workload, seeds = 2).seconds < 70)
+  }
+
+  test("nor does RAPIDS's share") {
+    def task(mb: Int) = unasked(Make("a", mb * MiB), Barrier)
+    val tasks = Seq.fill(3)(task(3100)) :+ (work(3000) :: task(500))
+    val workload = oneStage(12324, 4, tasks).copy(autoLease = true)
+    assert(new Runs(_ => workload, lending = true, seeds = 2).seconds < 40)
+  }
+
   test("large leases that do not fit beside every slot's context cost few preemptions") {
     val skewed = oneLeaseEach(12000, Skewed)
     val mixed = oneLeaseEach(10000, Mixed)

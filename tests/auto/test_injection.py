@@ -4,6 +4,7 @@ GPU_ARBITER_POINTS is how many points each test takes for each action, or `all`.
 """
 
 import gc
+import itertools
 import os
 import random
 from traceback import format_exc
@@ -66,7 +67,8 @@ def run_steps(spark, steps, library, hooked, fresh):
     failures = list(filter(None, failures))
     assert not failures, "\n".join([f"{len(failures)} of {len(steps)} failed", *failures[:20]])
     assert pids[::2] == pids[1::2] and set(attempts) == {0}
-    assert len(set(pids)) == (len(steps) if fresh else 1)
+    # A long run can use a pid twice, so only neighbours are compared.
+    assert len(list(itertools.groupby(pids))) == (len(steps) if fresh else 1)
     return results[::2]
 
 

@@ -173,12 +173,15 @@ private[ledger] final class Sizing(capacity: Capacity, r: Request) {
 
   /**
    * It asks at once for the smallest peak of its code that covers its need, and so holds nothing
-   * while it waits. Otherwise a new worker would load half of a model, become the head, and have the
-   * worker with the whole model retired for it.
+   * while it waits. Otherwise a new worker would load half of a model, and be in the way of the
+   * worker with the whole. Until the first task has finished, a cold one goes by the largest so far.
    */
   private def withNextPeak(demand: Demand): Demand = {
     val bytes = account.grantBytes + demand.leaseBytes
-    val peak = profile.peakCovering(bytes).filter(_ => !task.barrier && state.profileApplies(r))
+    val peak = profile
+      .peakCovering(bytes)
+      .orElse(profile.peakSoFar.filterNot(_ => capacity.groupOf(r).warm))
+      .filter(_ => !task.barrier && state.profileApplies(r))
     demand.copy(leaseBytes =
       demand.leaseBytes + peak.fold(0L)(p => guess(demand, wholeUp(p) - bytes)))
   }

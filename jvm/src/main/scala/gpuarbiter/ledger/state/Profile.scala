@@ -73,6 +73,10 @@ private[ledger] final case class Profile(samples: List[Sample] = Nil) {
   /** The smallest peak of a finished task that is at least `bytes`. */
   def peakCovering(bytes: Long): Option[Long] = peaks.find(_ >= bytes)
 
+  /** The largest lease, while its first tasks have found the card full and none has finished. */
+  def peakSoFar: Option[Long] =
+    ascending.lastOption.map(_.leaseBytes).filter(_ => peaks.isEmpty && has(Mark.FoundCardFull))
+
   /**
    * The tasks that one with such a lease may turn out to be like, smallest first. Those above twice
    * the 90th percentile are left out: it is cheaper to make room for them than to keep it.

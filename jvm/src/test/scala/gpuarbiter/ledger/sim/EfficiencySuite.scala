@@ -178,7 +178,7 @@ class EfficiencySuite extends TimedSuite {
       val exact = run(_ => tasks(48, block(mib(modelMiB + 500), _: _*)))
       val runs = run(_ => tasks(48, unasked(_: _*)))
       assert(runs.seconds < exact.seconds + 5 && runs.loads <= exact.loads + runs.preemptions)
-      assert(runs.preemptions <= 6)
+      assert(runs.preemptions <= 3)
       // A profile holds only 100 tasks.
       assert(new Runs(_ => tasks(400, unasked(_: _*)), seeds = 1).loads <= runs.loads)
     }

@@ -97,17 +97,19 @@ def test_a_finalizer_looks_at_the_card_while_tasks_compete(start, library):
     def task(_):
         allocate(1, library)
         gc.freeze()
-        gc.set_threshold(10, 1, 1)
+        gc.set_threshold(1, 1, 1)
         Looker()
         with injection.watchdog():
             for mb in (2000, 4500, 3000, 5000):
                 array = allocate(mb, library)
                 time.sleep(0.1)
                 del array
+        # Collection is paused in our code, so it may not have run yet. It must run again.
+        looks, new_objects = len(seen), []
+        eventually(lambda: new_objects.append([]) or len(seen) > looks, 10)
         done.append(True)
-        return len(seen)
 
-    assert min(run_tasks(start(2, conf=conf_for(library)), 4, task)) > 0
+    run_tasks(start(2, conf=conf_for(library)), 4, task)
 
 
 @pytest.mark.parametrize("library", ["cupy", "rmm", TORCH])

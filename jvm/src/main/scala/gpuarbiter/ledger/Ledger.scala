@@ -6,7 +6,7 @@ import gpuarbiter.budget.{Sizes, Split}
 import gpuarbiter.ledger.changes.Transitions
 import gpuarbiter.ledger.policy.{Policy, Situation}
 import gpuarbiter.ledger.reporting.{Outbox, Snapshots}
-import gpuarbiter.ledger.state.{Account, LedgerState, Mark, Request}
+import gpuarbiter.ledger.state.{Account, LedgerState, Request}
 
 /**
  * Shares Python's part of one GPU among worker processes. Events go in and decisions come out: it
@@ -81,7 +81,7 @@ class Ledger(
     val changed = accounts.exists(_.changedMs >= state.readMs) ||
       state.tasks.values.exists(_.preemptedMs >= state.readMs) || automatic(!state.readSince(_))
     def mayBeRefused =
-      automatic(r => !state.readAgain(r) && !state.profile(r.task).has(Mark.FoundCardFull))
+      automatic(r => !state.readAgain(r) && !state.foundCardFull(r))
     def settling = !state.contextsKnown || accounts.exists(_.unreadBytes > 0)
     val needed = hasWaiters || state.rapidsWantsMemory
     val rested = state.elapsedMs(state.readMs) >= Timing.RereadMs

@@ -5,7 +5,7 @@ import gpuarbiter.budget.Sizes.MiB
 
 /** Whole situations, whose outcome a reader should be able to work out from admission.md. */
 class SituationsSuite extends TimedSuite {
-  test("nobody passes a warm head, and the queue's order decides who follows it") {
+  test("a warm head is passed once for each slot, and the queue's order decides who follows it") {
     val s = new Script(slots = 4)
     Seq(2, 3).foreach(s.use(_, 100))
     s.ask(1, 3000)
@@ -13,7 +13,12 @@ class SituationsSuite extends TimedSuite {
     s.ask(2, 6500)
     s.start(4, stage = 1)
     s.ask(4, 500)
-    s.pass(1000)
+    for (_ <- 1 to 4) {
+      s.ask(3, 1000)
+      assert(s.waiting == Set(2, 4))
+      s.leave(3)
+      s.pass(300)
+    }
     s.ask(3, 1000)
     s.pass(1000)
     assert(s.waiting == Set(2, 3, 4))

@@ -63,7 +63,7 @@ private[changes] final class Learning(
       def refused = !r.ask.optional && !state.adapts(r) && needs.excessBytes(r) <= 0 &&
         card.refuses(r, needs.demand(r))
       val marked =
-        r.task.sample.marks(Mark.FoundCardFull) || state.profile(r.task).has(Mark.FoundCardFull)
+        r.task.sample.marks(Mark.FoundCardFull) || state.foundCardFull(r)
       if (refused || marked && !needs.fits(r)) learn(r.task)(_.marked(Mark.FoundCardFull))
     }
   }

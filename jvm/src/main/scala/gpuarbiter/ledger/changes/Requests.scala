@@ -67,6 +67,7 @@ private[changes] final class Requests(
       (r.namesakes.cappedBytes > state.noiseBytes || r.namesakes.untrackedBytes > a.contextBytes)
     val bytes = demand.leaseBytes + spareBytes
     val withheldBytes = if (demand.measuring) a.grantBytes + bytes - r.own.cappedBytes else 0
+    s.capacity.waiting.takeWhile(_ != r).foreach(_.passes += 1)
     close(r)
     charges.open(Lease(r, demand, a.grantBytes + bytes, state.nowMs, overdraft))
     learning.learn(task)(identity)

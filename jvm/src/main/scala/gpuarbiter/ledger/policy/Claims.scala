@@ -18,8 +18,7 @@ private[policy] final class Claims(needs: Needs, r: Request) {
 
   private def safe(granted: Option[Request]): Boolean = {
     def lastingBytes(accounts: List[Account]) = accounts.map { a =>
-      if (granted.exists(_.account == a) && !a.warm) a.contextBytes
-      else a.residentBytes - a.keptBytes
+      if (granted.exists(_.account == a) && !a.warm) a.contextBytes else a.lastingBytes
     }.sum
     // Code that has yet to find the card full may count on the margins, and on RAPIDS's share.
     val marginBytes =

@@ -52,18 +52,11 @@ private[ledger] final class Situation(
   def midway(r: Request): Boolean = capacity.groupOf(r).leasing || r.preemptions > 0
 
   /**
-   * No forecast may hold it any longer. Tasks that spin as they wait for it pass for progress, so a
-   * job that would run without the plugin is held for only 30 s.
-   */
-  def waitedEnough(r: Request): Boolean = !state.profileApplies(r) ||
-    state.elapsedMs(r.sinceMs) >= state.timing.starvationMs && !needs.pressing(r)
-
-  /**
    * All workers are its own stage's, and its process has less than one of them keeps between tasks.
    * So it would only load what that one has, and then do the same work.
    */
   def onlyReplaces(r: Request): Boolean = !r.task.alone &&
-    capacity.accounts.exists(_.residentBytes > r.account.chargeBytes) &&
+    capacity.accounts.exists(_.lastingBytes > r.account.chargeBytes) &&
     capacity.accounts.flatMap(_.lease).forall(_.request.owner.stageId == r.owner.stageId)
 
   private def first[T](items: List[T])(action: T => Option[Action]): Option[Action] =

@@ -36,7 +36,6 @@ private[ledger] object WaitingRule {
     RapidsShare,
     Head,
     Contexts,
-    WholeTask,
     Banker,
     Loan,
     FirstContexts,
@@ -116,13 +115,13 @@ private[ledger] object WaitingRule {
         Waivable,
         job = "a scan among small leases",
         "It would leave RAPIDS less than its share. That holds no request that is midway, is " +
-          "for `\"all\"` or could never fit beside that share, nor an automatic one that has " +
-          "waited enough."
+          "for `\"all\"` or could never fit beside that share, nor an automatic one whose " +
+          "profile has lapsed."
       ) {
     def holds(s: Situation, r: Request): Boolean = {
       import s.{capacity, needs, state}
       val limitBytes = state.capacityBytes - state.rapidsShareBytes
-      def exempt = s.midway(r) || r.size.whole || r.automatic && s.waitedEnough(r) ||
+      def exempt = s.midway(r) || r.size.whole || r.automatic && !state.profileApplies(r) ||
         needs.bytes(r) + capacity.stayingBytes > limitBytes
       state.split.lends && capacity.chargeBytes + needs.extraBytes(r) > limitBytes && !exempt
     }
@@ -135,12 +134,20 @@ private[ledger] object WaitingRule {
         "The head",
         Waivable,
         job = "a large lease among small ones",
-        "Another request is the head. A request that is midway may pass the head. So may a " +
-          "warm one while contexts and models alone keep the head out, so that its task ends and " +
-          "its worker can be retired."
+        "Another request is the head. A request that is midway may pass the head. A warm one " +
+          "may pass a head that is not midway, until that has been passed once for each slot: " +
+          "that packs the card better. Warm ones also pass while contexts and models alone keep " +
+          "the head out, so that their tasks end and their workers can be retired."
       ) {
     def holds(s: Situation, r: Request): Boolean = s.queue.head.exists { head =>
-      head != r && !s.midway(r) && (s.cold(r) || s.needs.residentExcessBytes(head) <= 0)
+      import s.capacity
+      def packs = head.passes < head.task.info.slots && !s.midway(head)
+      // What other tasks keep between their leases may go as they end, with no worker retired.
+      def keptBytes =
+        if (capacity.groupOf(r).committed) 0L
+        else capacity.accounts.filter(_ != head.account).map(_.keptBytes).sum
+      def mustEnd = s.needs.residentExcessBytes(head) > keptBytes
+      head != r && !s.midway(r) && (s.cold(r) || !packs && !mustEnd)
     }
 
     def obstacle(s: Situation, r: Request): Obstacle = Obstacle.head(s.queue.head.get)
@@ -155,30 +162,11 @@ private[ledger] object WaitingRule {
           "fewer leases of its code's mean size run at once. This goes by a profile."
       ) {
     def holds(s: Situation, r: Request): Boolean =
-      newcomer(s, r) && s.capacity.tooManyContexts(r, joining = 1)
+      r.automatic && s.cold(r) && s.needs.pressing(r) && !s.queue.head.contains(r) &&
+        s.state.profileApplies(r) && s.capacity.tooManyContexts(r, joining = 1)
 
     def obstacle(s: Situation, r: Request): Obstacle = Obstacle.Contexts
   }
-
-  object WholeTask
-      extends WaitingRule(
-        "Room for a whole task",
-        Waivable,
-        job = "two chained models",
-        "It is automatic, cold, pressing and not the head, and other workers leave less free " +
-          "than the smallest claim of its code's finished tasks. Of chained UDFs, one would load " +
-          "its model and the other find no room. This goes by a profile."
-      ) {
-    def holds(s: Situation, r: Request): Boolean =
-      newcomer(s, r) && s.capacity.chargeBytes > s.capacity.stayingBytes &&
-        s.state.profile(r.task).smallestClaimBytes > s.capacity.freeBytes
-
-    def obstacle(s: Situation, r: Request): Obstacle = Obstacle.WholeTask
-  }
-
-  private def newcomer(s: Situation, r: Request) =
-    r.automatic && s.cold(r) && s.needs.pressing(r) &&
-      !s.queue.head.contains(r) && !s.waitedEnough(r)
 
   object Banker
       extends WaitingRule(
@@ -191,7 +179,7 @@ private[ledger] object WaitingRule {
       ) {
     def holds(s: Situation, r: Request): Boolean = {
       val claims = new Claims(s.needs, r)
-      !s.waitedEnough(r) && !claims.safeIfGranted && (claims.safeNow || !s.midway(r))
+      s.state.profileApplies(r) && !claims.safeIfGranted && (claims.safeNow || !s.midway(r))
     }
 
     def obstacle(s: Situation, r: Request): Obstacle = Obstacle.Banker

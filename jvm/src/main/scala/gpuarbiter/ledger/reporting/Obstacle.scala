@@ -17,7 +17,6 @@ private[ledger] object Obstacle {
   val OwnThread = Obstacle("another thread of its worker keeps its lease", "End that lease first")
   val Banker = Obstacle("the free memory is kept for tasks that are likely to need more")
   val Contexts = Obstacle("one more worker's context would leave room for fewer leases")
-  val WholeTask = Obstacle("there is no room yet for all the workers of its task")
   val RapidsShort = Obstacle("RAPIDS is short of memory, and goes first", StuckInRapids)
   val Loan = Obstacle("RAPIDS has not spilled enough to lend it", StuckInRapids)
   val Reading = Obstacle("NVML has yet to show that the memory is free", "Check nvidia-smi")

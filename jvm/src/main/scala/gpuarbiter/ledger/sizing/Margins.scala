@@ -23,9 +23,7 @@ private[sizing] final class Margins(needs: Needs) {
 
   /** A request that the card judges is pressing only if it would run out without the plugin. */
   def pressing(r: Request, card: Card): Boolean = !card.judges(r) || !r.ask.optional &&
-    (foundCardFull(r) || card.refuses(r, needs.demand(r)) || state.noProgress(r))
-
-  private def foundCardFull(r: Request) = state.profile(r.task).has(Mark.FoundCardFull)
+    (state.foundCardFull(r) || card.refuses(r, needs.demand(r)) || state.noProgress(r))
 
   private def worthWaiting(r: Request, card: Card, lackingBytes: Long): Boolean = {
     val profile = state.profile(r.task)
@@ -41,7 +39,7 @@ private[sizing] final class Margins(needs: Needs) {
 
     if (r.ask.optional || outOfReach) false
     else if (r.task.alone) true
-    else if (foundCardFull(r)) !hasSpent && state.profileApplies(r)
+    else if (state.foundCardFull(r)) !hasSpent && state.profileApplies(r)
     else if (like.exists(_.finished)) false
     else if (outgrowsCard)
       state.profileApplies(r) && lackingBytes - card.marginBytes <= capacity.runningBytes(r)

@@ -138,6 +138,9 @@ private[ledger] final class Account(val pid: Int, val contextBytes: Long) {
   def keptBytes: Long =
     if (grantedInTask) (modelBytes.min(holdings.cappedBytes) - inheritedBytes).max(0) else 0
 
+  /** The rest: its context, and the models that have outlasted a task. */
+  def lastingBytes: Long = residentBytes - keptBytes
+
   /** What a recall would leave of its charge: all of it, if one has just been answered. */
   def afterRecallBytes: Long =
     if (hasReadGrant && recalled.forall(r => r.answered && r.lingerMs == 0)) chargeBytes

@@ -78,8 +78,17 @@ private[ledger] final class LedgerState(
   /** It has waited through 30 s without progress. */
   def noProgress(r: Request): Boolean = elapsedMs(progressMs.max(r.sinceMs)) >= timing.starvationMs
 
-  /** A profile can be wrong, so after such a wait it holds back no task that was running. */
-  def profileApplies(r: Request): Boolean = !r.task.profilesLapsed && !noProgress(r)
+  def foundCardFull(r: Request): Boolean = profile(r.task).has(Mark.FoundCardFull)
+
+  /**
+   * A profile can be wrong, so after such a wait it holds back no task that was running. Tasks that
+   * spin as they wait pass for progress, so it holds code that has always had room for only 30 s.
+   */
+  def profileApplies(r: Request): Boolean = {
+    val hadRoom = r.automatic && readable && !foundCardFull(r)
+    !r.task.profilesLapsed && !noProgress(r) &&
+    !(hadRoom && elapsedMs(r.sinceMs) >= timing.starvationMs)
+  }
 
   /** Whether the task's code uses the GPU in a way that its worker cannot see coming. */
   def usesGpuUnasked(task: Task): Boolean = profile(task).peers(task.info).exists(_.unasked)

@@ -88,10 +88,6 @@ private[ledger] final case class Profile(samples: List[Sample] = Nil) {
     larger.takeWhile(s => ninetieth.forall(s.leaseBytes <= 2 * _.leaseBytes))
   }
 
-  /** The least that a finished task has needed in all its workers. */
-  lazy val smallestClaimBytes: Long =
-    samples.filter(_.finished).map(_.claimBytes).sorted.headOption.getOrElse(0)
-
   /** The mean lease of the tasks that have finished, and whether some needed half as much again. */
   lazy val (meanBytes, varies) = {
     val sizes = like(0).filter(_.finished).map(_.leaseBytes)

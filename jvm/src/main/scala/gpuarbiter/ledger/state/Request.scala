@@ -23,6 +23,9 @@ private[ledger] final class Request(
   /** What RAPIDS could not lend it, though every task waited. */
   var unlendableBytes = 0L
 
+  /** How many younger requests have been granted. */
+  var passes = 0
+
   /** How often all other tasks have been preempted so that RAPIDS could lend to it. */
   var preemptions = 0
 

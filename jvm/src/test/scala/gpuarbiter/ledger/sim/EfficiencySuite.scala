@@ -30,7 +30,7 @@ class EfficiencySuite extends TimedSuite {
   test("mixed sizes keep the card nearly full") {
     // Beside eight contexts, a card that was always full would take 59 s.
     val runs = oneLeaseEach(14000, Mixed)
-    assert(runs.seconds < 76 && runs.preemptions == 0)
+    assert(runs.seconds < 72 && runs.preemptions == 0 && runs.needlessWaitMs < StartMs)
   }
 
   test("equal sizes run as many at a time as fit") {
@@ -55,6 +55,15 @@ class EfficiencySuite extends TimedSuite {
     assert(oneLeaseEach(12000, Skewed).seconds / runs.seconds > 0.8 && runs.preemptions <= 8)
   }
 
+  test("so are those that sleep, and have their leases recalled while their arrays are alive") {
+    def sleeping(mb: Int, ms: Int) = growing(mb, 2 * ms).map {
+      case work: Work => work.copy(usesCpu = false)
+      case other => other
+    }
+    val exact = oneLeaseEach(14000, Skewed, (mb, ms) => sized(mb, 2 * ms))
+    assert(exact.seconds / oneLeaseEach(14000, Skewed, sleeping).seconds > 0.88)
+  }
+
   test("a stream beside an idle RAPIDS runs two at a time, and learns its size once") {
     for (udf <- Seq(growing(4000, 1000), block(mib(4000), work(1000)))) {
       val runs = run(_ => stream(udf), lending = true)
@@ -74,6 +83,13 @@ class EfficiencySuite extends TimedSuite {
     val tasks = Seq.tabulate(3)(n => work(1000 * n) :: unasked(Make("a", 2000 * MiB), Barrier))
     val workload = Workload(10000, 3, List(learnt, after("job", tasks)), autoLease = true)
     assert(new Runs(_ => workload, seeds = 2).seconds < 70)
+  }
+
+  test("nor those of a library that is only measured") {
+    val learnt = stage("job", Seq(auto(Malloc(8500 * MiB), work(3000))))
+    val tasks = Seq.tabulate(3)(n => work(3000 * n) :: auto(Malloc(2000 * MiB), Barrier))
+    val workload = Workload(10000, 3, List(learnt, after("job", tasks)), autoLease = true)
+    assert(run(_ => workload).seconds < 80)
   }
 
   test("nor does RAPIDS's share") {

@@ -77,7 +77,6 @@ object Jobs {
 
   val byName: Map[String, Job] = Map(
     "skewed sizes" -> Job(oneLeaseEach(14000, Skewed)),
-    "two chained models" -> fixed(chainedModels(24, 1500)),
     "growing leases beside a model" -> Job(
       oneLeaseEach(
         14000,

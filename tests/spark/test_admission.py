@@ -3,6 +3,7 @@
 Every lease is filled through CuPy on a card with no room to spare, so a wrong grant fails a task.
 """
 
+import contextlib
 import os
 import random
 import sys
@@ -257,19 +258,23 @@ def test_with_room_for_all_none_waits(sessions, signals):
 
 def test_workers_whose_contexts_crowd_out_a_lease_are_retired(sessions, signals):
     def task(number):
-        """On a busy machine, workers are slow to close. So tasks keep coming until four meet."""
+        """On a busy machine, workers are slow to close and to start their next tasks.
+
+        So tasks keep coming until four meet, and each stays longer than that gap.
+        """
         if not signals.is_set("four"):
             with holding(2800):
                 signals.set(f"entered-{number}")
-                time.sleep(0.5)
                 if signals.count("entered-") - signals.count("left-") >= 4:
                     signals.set("four")
+                with contextlib.suppress(TimeoutError):
+                    signals.wait("four", 3)
                 signals.set(f"left-{number}")
 
     spark = sessions.start_with(14000, slots=8)
     give_eight_workers_contexts(spark, signals, 1000)
     # Beside eight contexts only three of these fit.
-    run_tasks(spark, 160, task)
+    run_tasks(spark, 80, task)
     assert signals.is_set("four") and sessions.host.failed_allocations() == 0
 
 

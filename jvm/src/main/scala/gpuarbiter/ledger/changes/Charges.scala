@@ -209,6 +209,8 @@ private[changes] final class Charges(
   /** Sets an account's totals. Growth goes to its latest lease, until a reading has closed that. */
   private def hold(a: Account, liveBytes: Long, untrackedBytes: Long): Unit =
     if (liveBytes != a.holdings.cappedBytes || untrackedBytes != a.untrackedBytes) {
+      // A worker that allocates is at work, however little CPU that takes.
+      if (liveBytes > a.holdings.cappedBytes) a.activeMs = state.nowMs
       val lease = a.lease.filter(_ => !a.leasesRead || state.pidsHidden)
       a.holdings =
         a.holdings.resized(lease.fold(noLease(a))(_.request.owner), liveBytes, untrackedBytes)

@@ -56,6 +56,26 @@ class LendingSuite extends TimedSuite {
     assert((s.inside(1), s.lent) == ((2000, 2816)))
   }
 
+  test("a lease spends the headroom only once the pool has lent all that it can") {
+    def lentAtGrant(pinnedMb: Int) = {
+      var lentMb = Option.empty[Long]
+      val s = new LendingScript {
+        override def read(): Unit = {
+          jvmMb = 600 + 13860 - lent.toInt
+          super.read()
+        }
+        override protected def react(decision: Decision): Unit =
+          if (decision.isInstanceOf[Decision.Grant]) lentMb = Some(lent) else super.react(decision)
+      }
+      s.unspillableMb = pinnedMb
+      s.follow().askFor(1, Size.Auto(Library.Capped, 11900 * MiB))
+      s.pass(500)
+      lentMb
+    }
+    assert(lentAtGrant(pinnedMb = 0).contains(12324L))
+    assert(lentAtGrant(pinnedMb = 1700).contains(12160L))
+  }
+
   test("an answer to an earlier request for a loan grants nothing") {
     val s = new LendingScript
     s.answering = false

@@ -37,7 +37,7 @@ private[ledger] final class Loans(s: Situation) {
       val keptBytes =
         queue.next.fold(0L)(_ => if (resting) loan.lentBytes else loan.order.bytes)
       val requestBytes =
-        queue.borrower.filterNot(_ => resting).map(chargedBytes + s.needs.extraBytes(_))
+        queue.borrower.filterNot(_ => resting).map(chargedBytes + s.needs.borrowBytes(_))
       val bytes = inUseBytes.max(keptBytes).max(requestBytes.getOrElse(0))
       if (loan.shortages.nonEmpty) roundUp(bytes, MiB)
       else if (bytes > loan.order.bytes) roundUp(bytes)

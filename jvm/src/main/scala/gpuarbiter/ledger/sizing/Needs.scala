@@ -66,9 +66,20 @@ private[ledger] final class Needs(val capacity: Capacity) {
 
   def fits(r: Request): Boolean = extraBytes(r) <= freeBytes
 
-  /** It fits only once RAPIDS has lent more. */
-  def awaitsLoan(r: Request): Boolean =
-    state.unlentBytes > 0 && extraBytes(r) > capacity.lentFreeBytes
+  /**
+   * What to borrow for it. One that goes by the card has its margins lent too, or a library's handle
+   * could find the card full while the pool was still being trimmed.
+   */
+  def borrowBytes(r: Request): Long = {
+    import r.account
+    extraBytes(r).max(
+      account.contextBytes + account.grantBytes + demand(r).bytes - account.chargeBytes)
+  }
+
+  /** It is to wait until RAPIDS has lent more. It does without margins that the pool cannot lend. */
+  def awaitsLoan(r: Request): Boolean = state.unlentBytes > 0 &&
+    (if (state.loan.mayGrow(state.nowMs)) borrowBytes(r)
+     else extraBytes(r)) > capacity.lentFreeBytes
 
   /** What is sure to be free once it has been granted. */
   def surplusBytes(r: Request): Long =

@@ -35,4 +35,6 @@ private[ledger] final class Loan {
 
   /** The pool has tried, and could not lend all. */
   def refused: Boolean = owed && answeredMs != LongAgo
+
+  def mayGrow(nowMs: Long): Boolean = !refused && !ended && nowMs >= restsUntilMs
 }

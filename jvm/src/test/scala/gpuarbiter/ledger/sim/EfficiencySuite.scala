@@ -64,12 +64,14 @@ class EfficiencySuite extends TimedSuite {
     assert(exact.seconds / oneLeaseEach(14000, Skewed, sleeping).seconds > 0.88)
   }
 
-  test("a task that only sleeps between allocations is not taken for idle, nor its worker retired") {
+  test(
+    "a task that only sleeps between allocations is not taken for idle, nor its worker retired") {
     def sleeping(mb: Int, ms: Int) = growing(mb, ms * 3 / 2).map {
       case work: Work => work.copy(usesCpu = false)
       case other => other
     }
-    assert(run(Jobs.oneLeaseEach(14000, Skewed, sleeping)(_).copy(autoLease = true)).retirements <= 8)
+    assert(
+      run(Jobs.oneLeaseEach(14000, Skewed, sleeping)(_).copy(autoLease = true)).retirements <= 8)
   }
 
   test("a stream beside an idle RAPIDS runs two at a time, and learns its size once") {

@@ -48,7 +48,7 @@ private[changes] final class Tasks(
   /** Any task's work may free what a loan lacks, unless it waits for a lease itself. */
   def noteWork(task: Task): Unit = {
     val accounts = state.accountsOf(task)
-    val borrowing = state.loan.owed || state.nowMs < state.loan.restsUntilMs
+    val borrowing = state.loan.owed || state.loan.rests(state.nowMs)
     val holds = accounts.exists(a => a.warm && !a.blocked)
     if (holds || borrowing && accounts.forall(_.request.isEmpty)) state.progressMs = state.nowMs
   }

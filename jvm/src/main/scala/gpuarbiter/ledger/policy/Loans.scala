@@ -32,7 +32,7 @@ private[ledger] final class Loans(s: Situation) {
   def wantedBytes: Long =
     if (loan.ended) inUseBytes.max(split.lendableBytes).min(loan.lentBytes)
     else {
-      val resting = state.nowMs < loan.restsUntilMs
+      val resting = loan.rests(state.nowMs)
       // A request that only awaits a reading keeps its loan.
       val keptBytes =
         queue.next.fold(0L)(_ => if (resting) loan.lentBytes else loan.order.bytes)

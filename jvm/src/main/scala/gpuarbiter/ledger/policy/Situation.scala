@@ -25,7 +25,7 @@ private[ledger] final class Situation(
   /** A request waits for more than a reading or the pool's answer. */
   lazy val conflict: Boolean = {
     val loanDue =
-      queue.borrower.isDefined && !state.loan.refused && state.nowMs >= state.loan.restsUntilMs
+      queue.borrower.isDefined && !state.loan.refused && !state.loan.rests(state.nowMs)
     capacity.waiting.nonEmpty && queue.next.isEmpty && !loanDue
   }
 

@@ -36,8 +36,11 @@ private[ledger] final class Needs(val capacity: Capacity) {
   def demand(r: Request): Demand = if (goesByCard(r)) sizing(r).bare else sizing(r).padded
 
   /** Its need by the ledger's sums, with all margins. */
-  def paddedBytes(r: Request): Long =
-    r.account.contextBytes + r.account.grantBytes + sizing(r).padded.bytes
+  def paddedBytes(r: Request): Long = bySums(r, sizing(r).padded.bytes)
+
+  /** Its account's charge, were it granted `moreBytes`. */
+  private def bySums(r: Request, moreBytes: Long) =
+    r.account.contextBytes + r.account.grantBytes + moreBytes
 
   /**
    * Its need. By the card, that includes untracked memory that is expected of it and of others. That
@@ -70,11 +73,8 @@ private[ledger] final class Needs(val capacity: Capacity) {
    * What to borrow for it. One that goes by the card has its margins lent too, or a library's handle
    * could find the card full while the pool was still being trimmed.
    */
-  def borrowBytes(r: Request): Long = {
-    import r.account
-    extraBytes(r).max(
-      account.contextBytes + account.grantBytes + demand(r).bytes - account.chargeBytes)
-  }
+  def borrowBytes(r: Request): Long =
+    bytes(r).max(bySums(r, demand(r).bytes)) - r.account.chargeBytes
 
   /** It is to wait until RAPIDS has lent more. It does without margins that the pool cannot lend. */
   def awaitsLoan(r: Request): Boolean = state.unlentBytes > 0 &&
@@ -104,7 +104,7 @@ private[ledger] final class Needs(val capacity: Capacity) {
    * not known, so the card can only lower the sums until they have gone.
    */
   def leastBytes(r: Request): Long = {
-    val sumBytes = r.account.contextBytes + r.account.grantBytes + demand(r).leastBytes
+    val sumBytes = bySums(r, demand(r).leastBytes)
     cardFor(r).fold(sumBytes) { card =>
       val bytes = asCharge(r, card.lacksBytes(r) - doubtBytes(r))
       val othersHold = capacity.chargeBytes > r.account.chargeBytes

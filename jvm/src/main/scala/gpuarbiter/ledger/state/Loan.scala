@@ -36,5 +36,8 @@ private[ledger] final class Loan {
   /** The pool has tried, and could not lend all. */
   def refused: Boolean = owed && answeredMs != LongAgo
 
-  def mayGrow(nowMs: Long): Boolean = !refused && !ended && nowMs >= restsUntilMs
+  def rests(nowMs: Long): Boolean = nowMs < restsUntilMs
+
+  /** It is worth asking the pool for more. */
+  def mayGrow(nowMs: Long): Boolean = !refused && !ended && !rests(nowMs)
 }

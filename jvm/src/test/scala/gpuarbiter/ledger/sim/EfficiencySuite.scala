@@ -22,6 +22,11 @@ class EfficiencySuite extends TimedSuite {
   private def oneLeaseEach(pythonMiB: Int, sizes: Seq[Int], task: (Int, Int) => List[Op] = sized) =
     run(Jobs.oneLeaseEach(pythonMiB, sizes, task))
 
+  private def asleep(udf: List[Op]) = udf.map {
+    case work: Work => work.copy(usesCpu = false)
+    case other => other
+  }
+
   test("skewed sizes run four times as fast as one worker") {
     val runs = oneLeaseEach(14000, Skewed)
     assert(runs.seconds < 200 / 4 && runs.preemptions == 0 && runs.needlessWaitMs < StartMs)
@@ -56,20 +61,14 @@ class EfficiencySuite extends TimedSuite {
   }
 
   test("so are those that sleep, and have their leases recalled while their arrays are alive") {
-    def sleeping(mb: Int, ms: Int) = growing(mb, 2 * ms).map {
-      case work: Work => work.copy(usesCpu = false)
-      case other => other
-    }
+    def sleeping(mb: Int, ms: Int) = asleep(growing(mb, 2 * ms))
     val exact = oneLeaseEach(14000, Skewed, (mb, ms) => sized(mb, 2 * ms))
     assert(exact.seconds / oneLeaseEach(14000, Skewed, sleeping).seconds > 0.88)
   }
 
   test(
     "a task that only sleeps between allocations is not taken for idle, nor its worker retired") {
-    def sleeping(mb: Int, ms: Int) = growing(mb, ms * 3 / 2).map {
-      case work: Work => work.copy(usesCpu = false)
-      case other => other
-    }
+    def sleeping(mb: Int, ms: Int) = asleep(growing(mb, ms * 3 / 2))
     assert(
       run(Jobs.oneLeaseEach(14000, Skewed, sleeping)(_).copy(autoLease = true)).retirements <= 8)
   }

@@ -81,7 +81,7 @@ def test_a_unified_memory_card_is_shared_by_its_declared_size(sessions, start, n
         run_tasks(start(), 1, fill)
     with peer(node_dir, sessions.host.uuid(), 3000):
         (seen,) = run_tasks(start(deviceMemory="8000"), 1, fill)
-        assert budgets_mb(node_dir) == [3000, 5000]
+        assert budgets_mb(node_dir) == [3000, 5000 - 512]
     assert (seen.uuid, seen.device, seen.mb) == (sessions.host.uuid(), 0, 5000 - 512 - 600)
 
 

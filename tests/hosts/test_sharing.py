@@ -1,6 +1,7 @@
 """Executors and applications on the same cards."""
 
 import contextlib
+import getpass
 import os
 import signal
 import subprocess
@@ -21,14 +22,13 @@ HOLDER = "app-20260314093000-0007 (nightly) executor 3"
 
 def test_executors_spread_and_one_with_no_room_waits_for_it(sessions, start, node_dir):
     sessions.reset(cards=[exact_card(), exact_card()], cuda_order=[1, 0])
-    host, spark = sessions.host, start("local-cluster[3,1,1024]", rapids=True)
+    host, spark = sessions.host, start("local-cluster[3,1,1024]", rapids=True, budget="100%")
     gpus = wait_for_gpus(sessions, spark, 2)
     assert {gpu.uuid for gpu in gpus} == {host.uuid(0), host.uuid(1)}
     eventually(lambda: "It waits for up to 1800 s" in sessions.log())
-    application = spark.sparkContext.applicationId
-    for gpu in gpus:
-        holder = f"{application} ({spark.sparkContext.appName}) executor {gpu.executor_id} with"
-        assert f"{holder} 14972 MiB" in sessions.log()
+    context, user = spark.sparkContext, getpass.getuser()
+    holder = f"{context.applicationId} ({context.appName}, user {user}) executor"
+    assert any(f"{holder} {gpu.executor_id} with 14972 MiB" in sessions.log() for gpu in gpus)
 
     workers = {seen.uuid: seen for seen in all_at_once(spark, 2, fill)}
     jvms = {reservation.gpu: reservation.pid for reservation in live(node_dir)}
@@ -85,11 +85,11 @@ def test_four_applications_share_three_cards(host, node_dir, signals, tmp_path):
 
 def test_an_executor_gives_up_after_the_stall_timeout(sessions, start, node_dir):
     with peer(node_dir, sessions.host.uuid(), 14972):
-        start("local-cluster[1,1,1024]", stallTimeout="1s", conf={"spark.executor.cores": "1"})
+        start("local-cluster[1,1,1024]", stallTimeout="1s", budget="50%")
         eventually(lambda: "cannot start: There is no room for executor 0" in sessions.log())
     assert f"Held by {HOLDER} with 14972 MiB." in sessions.log()
     first_warning = sessions.log().split("WARN DriverSide: ")[1]
-    assert "A job that needs no GPU sets spark.executor.resource.gpu.amount=0" in first_warning
+    assert "Make them smaller, here or in the holders" in first_warning
 
 
 def test_local_mode_fails_at_once_and_names_the_holders(sessions, start, node_dir):
@@ -116,18 +116,17 @@ def test_a_peer_counts_once_whether_or_not_it_has_allocated(sessions, start, nod
             spark = start(rapids=True)
             assert gpu_status(spark).budget_mb == 14972 - 4000 - 2000 - 1000
             assert run_tasks(spark, 1, fill)[0].mb == (7972 - 512 - 600) // 2 - 600
-            assert budgets_mb(node_dir) == [2000, 4000, 7972]
+            assert budgets_mb(node_dir) == [2000, 4000, 7972 - 512]
     assert host.failed_allocations() == 0
 
 
-def test_a_budget_grows_by_what_strangers_leave_but_not_peers(sessions, start, node_dir):
+def test_what_strangers_and_budgets_leave_can_be_leased(sessions, start, node_dir):
     with peer(node_dir, sessions.host.uuid(), 4000), sessions.host.stranger(1000):
         spark = start()
         assert run_tasks(spark, 1, fill)[0].mb == 9972 - 512 - 600
-    eventually(lambda: gpu_status(spark).budget_mb > 9972)
-    assert run_tasks(spark, 1, fill)[0].mb == 10972 - 512 - 600
-    (own,) = live(node_dir)
-    assert (own.budget_bytes >> 20, own.application) == (10972, spark.sparkContext.applicationId)
+    eventually(lambda: gpu_status(spark).budget_mb == 14972)
+    assert run_tasks(spark, 1, fill)[0].mb == 14972 - 512 - 600
+    assert [own.application for own in live(node_dir)] == [spark.sparkContext.applicationId]
     sessions.stop()
     eventually(lambda: not live(node_dir))
 

@@ -38,7 +38,7 @@ class Waiter:
 
 
 class Use(NamedTuple):
-    """Where a budget is now. The parts add up to it, or to more if it is overdrawn."""
+    """Where a budget is now. With ``neighbour_mb`` the parts add up to it, or to more."""
 
     jvm_pool_mb: int
     contexts_mb: int
@@ -71,6 +71,7 @@ class GpuStatus:
     jvm_extra_mb: int = 0
     lendable_mb: int = 0
     lent_mb: int = 0
+    neighbour_mb: int = 0
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,7 @@ class Status:
             "executor|host|GPU|budget|JVM pool|contexts|leases|kept|strangers|free|headroom"
         )
         loans = _Table("lent by RAPIDS|loans|spilled for them|RAPIDS waited s")
+        neighbours = _Table("executor|held by other executors")
         holders = _Table("holder|executor|pid|stage|task|grant|held|charge")
         waiters = _Table("waiter|executor|pid|stage|task|asked|waited s|why")
         leases = _Table("lease|blocks|asked|peak|waited s|suggested mb")
@@ -203,6 +205,8 @@ class Status:
             executor, use = gpu.executor_id, gpu.use
             pool = f"{use.jvm_pool_mb} (uncapped)" if gpu.jvm_uncapped else use.jvm_pool_mb
             gpus.add(executor, gpu.host, gpu.name, gpu.budget_mb, pool, *use[1:])
+            if gpu.neighbour_mb:
+                neighbours.add(executor, gpu.neighbour_mb)
             for h in gpu.holders:
                 sizes = h.grant_mb, h.held_mb, h.charge_mb
                 holders.add(h.name, executor, h.pid, h.stage_id, h.task_id, *sizes)
@@ -216,7 +220,8 @@ class Status:
         if lending := [gpu for gpu in self.gpus if gpu.lendable_mb]:
             lent_mb, totals = sum(gpu.lent_mb for gpu in lending), self.totals
             loans.add(lent_mb, totals.loans, totals.spilled_mb, totals.rapids_wait_s)
-        return [t for t in (gpus, loans, holders, waiters, stages, leases, mishaps) if t.rows]
+        tables = gpus, neighbours, loans, holders, waiters, stages, leases, mishaps
+        return [table for table in tables if table.rows]
 
 
 def _records(kind: type[Record], items: Sequence[dict[str, Any]]) -> tuple[Record, ...]:

@@ -15,6 +15,7 @@ _VERSION = 1
 _MAX_BYTES = 4096
 _MAX_SIZE = 1 << 44
 _MAX_WARNINGS = 10
+_TRIES = 5
 _FILE_NAME = re.compile(r"[0-9a-f-]{36}\.(json|tmp)")
 
 
@@ -47,9 +48,9 @@ def read_reservations(folder: str) -> tuple[list[Reservation], list[str]]:
         try:
             if not _FILE_NAME.fullmatch(name):
                 raise ValueError("it is not named like a reservation")
-            path = os.path.join(folder, name)
-            # If its executor replaced it just now, the first reading finds the old one unlocked.
-            if name.endswith(".json") and (live := _read_live(path) or _read_live(path)):
+            # A file that its executor has just replaced is unlocked too.
+            readings = (_read_live(os.path.join(folder, name)) for _ in range(_TRIES))
+            if name.endswith(".json") and (live := next(filter(None, readings), None)):
                 found.append(live)
         except FileNotFoundError:
             pass

@@ -37,7 +37,7 @@ final class Checks(conf: Map[String, String]) {
     if (slots.local || slots.executorGpus.isDefined || settings.mode == Mode.Off) Nil
     else if (!settings.choosesGpu)
       Seq(s"Executors take no GPU. The split is for a job that sets $executorGpusKey=1.")
-    else if (settings.budgetGrows) Nil
+    else if (!settings.hasBudget) Nil
     else
       Seq(
         "Spark assigns these executors no GPU, so spark-rapids-ml and xgboost.spark refuse to " +
@@ -93,10 +93,10 @@ final class Checks(conf: Map[String, String]) {
     // A platform or a resource profile can assign them where these settings do not.
     val assigned = slots.executorGpus.isDefined || conf.contains(taskGpusKey)
     if (slots.local || assigned || !several || !settings.choosesGpu) None
-    else if (enforcing && settings.budgetGrows) {
+    else if (enforcing && settings.poolTakesRest) {
       Some(
-        s"$cause. Each takes all that is free on one GPU, so those beyond the host's GPUs find " +
-          s"no room and wait. $assign, or set ${Setting.Budget.key}=50% to fit two on each.")
+        s"$cause. Each RAPIDS pool is sized from what earlier ones have left of its GPU, so later " +
+          s"ones are small or wait. $assign, or set ${Setting.Budget.key}=50% to fit two on each.")
     } else if (!enforcing && settings.plugins.contains(Rapids.Plugin)) {
       Some(s"$cause. RAPIDS puts them all on GPU 0. $assign, or use mode=enforce to spread them.")
     } else None

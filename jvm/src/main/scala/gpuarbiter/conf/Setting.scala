@@ -101,9 +101,9 @@ object Setting {
   val Budget = new Setting(
     "budget",
     positivePortion,
-    "all that is free",
-    "This executor's part of each of its GPUs: a size, or a percentage of the card less the " +
-      "driver's reserve."
+    "what it needs, when it needs it",
+    "A guarantee and a limit for this executor on each of its GPUs: a size, or a percentage of " +
+      "the card less the driver's reserve. With none, executors [take turns](sharing-a-card.md)."
   )
 
   val JvmPool = new Setting(

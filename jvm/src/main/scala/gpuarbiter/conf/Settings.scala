@@ -10,6 +10,7 @@ import org.apache.commons.text.similarity.LevenshteinDistance
 import gpuarbiter.budget.{CardMemory, JvmUse, Split}
 import gpuarbiter.budget.Sizes.{MiB, mib}
 import gpuarbiter.conf.Setting._
+import gpuarbiter.ledger.Standing
 import gpuarbiter.rapids.{PoolSizing, Rapids}
 
 /** An application's settings, their checks, and the split that they give on a card. */
@@ -38,8 +39,13 @@ final class Settings(conf: Map[String, String]) {
     Job(autoLease && !optsOut, !optsOut && allows)
   }
 
-  /** With no budget set, the executor also takes what strangers give up later. */
-  val budgetGrows: Boolean = Budget.get(conf).isEmpty
+  /** With none, the executor holds what it uses. */
+  val hasBudget: Boolean = Budget.get(conf).isDefined
+
+  /** What an executor holds before its first task. */
+  def standingAtStart(split: Split): Standing =
+    if (hasBudget) Standing.firm(split.budgetBytes, 0)
+    else Standing(split.jvmBytes, split.jvmContextBytes + split.jvmFloorBytes, promisedBytes = split.jvmBytes)
 
   private def listed(key: String) =
     conf.getOrElse(key, "").split(',').map(_.trim).filter(_.nonEmpty).toList
@@ -64,7 +70,7 @@ final class Settings(conf: Map[String, String]) {
    * not where Spark hands GPUs out, nor where it is told to hand out none and there is no budget.
    */
   def choosesGpu: Boolean = jvmUsesGpu || slots.local || !conf.contains(slots.executorGpusKey) ||
-    slots.executorGpus.isEmpty && !budgetGrows
+    slots.executorGpus.isEmpty && hasBudget
 
   private def obstacle: Option[String] =
     rapids.fold(Option(s"${Rapids.Plugin} is not among the plugins"))(_.lendingObstacle)
@@ -166,18 +172,20 @@ final class Settings(conf: Map[String, String]) {
     }
   }
 
+  /** Nobody has sized the RAPIDS pool, so it goes by what is not firm on the card. */
+  def poolTakesRest: Boolean =
+    mode == Mode.Enforce && jvmUse == JvmUse.Pooled && !hasBudget && JvmPool.get(conf).isEmpty
+
   /**
-   * A pool keeps its size for life, so one that nobody has sized waits for strangers to leave
+   * A pool keeps its size for life, so one that nobody has sized waits for others to leave
    * wherever RAPIDS alone would refuse to start beside them.
    */
-  def tooFull(card: CardMemory, strangerBytes: Long): Option[String] = {
-    val unsized = mode == Mode.Enforce && jvmUse == JvmUse.Pooled && budgetGrows &&
-      JvmPool.get(conf).isEmpty
+  def tooFull(card: CardMemory, takenBytes: Long): Option[String] = {
     def refused(freeBytes: Long) = new PoolSizing(Map.empty)
       .refusal(card.copy(freeBytes = freeBytes), contextBytes(card))
       .isDefined
-    val freeBytes = card.usableBytes - strangerBytes
-    if (!unsized || !refused(freeBytes) || refused(card.usableBytes)) None
+    val freeBytes = card.usableBytes - takenBytes
+    if (!poolTakesRest || !refused(freeBytes) || refused(card.usableBytes)) None
     else {
       Some(s"Other processes leave only ${mib(freeBytes)} of ${mib(card.usableBytes)} MiB, and the " +
         s"RAPIDS pool would stay that small. Stop them, or set ${JvmPool.key}=50% to start anyway.")

@@ -190,7 +190,8 @@ private object UsageHistory {
       (waiters.size - maxRows).max(0),
       mib(snapshot.jvmExtraBytes),
       mib(split.lendableBytes),
-      mib(snapshot.lentBytes)
+      mib(snapshot.lentBytes),
+      mib(snapshot.neighbourBytes)
     )
   }
 

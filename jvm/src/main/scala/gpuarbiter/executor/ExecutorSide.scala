@@ -3,6 +3,7 @@ package gpuarbiter.executor
 import java.util
 import java.util.concurrent.atomic.{AtomicBoolean, AtomicReference}
 
+import scala.util.Try
 import scala.util.control.NonFatal
 
 import org.apache.spark.TaskContext
@@ -103,7 +104,7 @@ private object ExecutorSide {
         case Right(budgets) =>
           val job = settings.ofJob(task.getLocalProperty)
           val automatic = job.autoLease && !tasks.hasSeveralGpus(task)
-          val info = tasks.describe(task).copy(reruns = job.reruns)
+          val info = tasks.describe(task, sharers(budgets)).copy(reruns = job.reruns)
           if (automatic) python.watch(task)
           serve(budgets).admit(task, info, tasks.gpuIndex(task), automatic)
       }
@@ -130,9 +131,21 @@ private object ExecutorSide {
           driver.send(Messages.NoGpu(s"${text.capitalize}."))
           text
         }
-      if (settings.lends) plan = plan.map(_.map(budget => lending.rehearse(budget, place(budget))))
+      if (settings.lends) plan = plan.map(_.map(rehearse))
       plan.foreach(_.foreach(adopt))
     }
+
+    /** A pool that cannot lend is smaller than what was reserved for it. */
+    private def rehearse(reserved: GpuBudget): GpuBudget = {
+      val budget = lending.rehearse(reserved, place(reserved))
+      Try(reservations.publish(budget.gpu, settings.standingAtStart(budget.split), budget.strangerBytes))
+      budget
+    }
+
+    /** How many executors of this application may be on its GPU with no budget. */
+    private def sharers(budgets: Seq[GpuBudget]): Int =
+      if (settings.hasBudget || addresses.nonEmpty) 1
+      else Try(reservations.ownApplication(budgets.head.gpu)).toOption.flatten.getOrElse(Int.MaxValue)
 
     private def place(budget: GpuBudget): String = {
       val which = budget.gpu.ordinal.filter(_ => addresses.size > 1).fold("")(n => s", GPU $n")

@@ -4,14 +4,16 @@ import java.io.IOException
 import java.util.concurrent.{Executors, ScheduledExecutorService, TimeUnit}
 import java.util.concurrent.atomic.AtomicBoolean
 
+import scala.util.Try
+
 import org.apache.spark.{SparkEnv, TaskContext}
 import org.slf4j.LoggerFactory
 
 import gpuarbiter.conf.{Mode, Settings}
 import gpuarbiter.device.Cuda
 import gpuarbiter.faults.{OptionalPart, Retried}
-import gpuarbiter.host.{Processes, Reservation}
-import gpuarbiter.ledger.{Decision, Event, Ledger, Observer, Snapshot, TaskInfo, Timing}
+import gpuarbiter.host.Processes
+import gpuarbiter.ledger.{Decision, Event, Ledger, Observer, SharedCard, Snapshot, TaskInfo, Timing}
 import gpuarbiter.rpc.Messages
 import gpuarbiter.server.{Arbiter, Failure, Protocol, Server}
 
@@ -33,28 +35,35 @@ private[executor] final class GpuService(
   import budget.{gpu, split}
 
   private val observing = settings.mode == Mode.Observe
-  // The budget grows by strangers' memory, but not by another executor's, which will be replaced.
-  private val mostBudgetBytes =
-    if (settings.budgetGrows) gpu.atStart.usableBytes - budget.peerBytes else 0
+  private val shared = Some(SharedCard(reservations.id(gpu), gpu.atStart.usableBytes))
+    .filter(_ => !settings.hasBudget)
   private val timing = Timing.from(sys.props)
   private val arbiter = {
     import budget.strangerBytes
     import settings.{autoLease, stallTimeoutMs}
     val ledger =
-      if (observing) new Observer(split, place, strangerBytes, mostBudgetBytes, autoLease)
+      if (observing) new Observer(split, place, strangerBytes, shared, autoLease)
       else
-        new Ledger(split, place, stallTimeoutMs, strangerBytes, mostBudgetBytes, timing, autoLease)
+        new Ledger(split, place, stallTimeoutMs, strangerBytes, shared, timing, autoLease)
     new Arbiter(ledger, this, secret)
   }
   private val server = new Server(arbiter)
-  @volatile private var peers = Seq.empty[Reservation]
-  private val sampler =
-    new Sampler(gpu, place, arbiter, driver.warn, () => peers, () => budget.lender.map(_.use))
+  private val booker = new Booker(
+    arbiter,
+    (standing, strangerBytes) => {
+      reservations.publish(gpu, standing, strangerBytes)
+      reservations.neighbours(gpu).map(_.neighbour)
+    },
+    e => driver.warn(s"${place.capitalize} cannot use ${settings.nodeDir}, and may overbook its GPU: $e"))
+  private val sampler = {
+    // The booker tells of a fault, and the ledger goes by what that last read.
+    def neighbours() = Try(reservations.neighbours(gpu)).getOrElse(Nil)
+    new Sampler(gpu, place, arbiter, driver.warn, () => neighbours(), () => budget.lender.map(_.use))
+  }
 
-  // One thread each, so that a slow driver or a crowded `nodeDir` delays nothing else.
+  // One thread each, so that a slow driver delays nothing else.
   private val reporting = background("reporter")
   private val judging = background("barriers")
-  private val reserving = background("reservations")
   private val reclaiming = background("reclaimer")
 
   private val retiring =
@@ -72,13 +81,8 @@ private[executor] final class GpuService(
     budget.lender.foreach {
       _.start(arbiter.submit, what => driver.warn(s"RAPIDS on $place $what"))
     }
-    if (gpu.nvml.isDefined) {
-      // Peers are read first, or the first reading would take them for strangers.
-      new Retried("read reservations")(_ => ())({ peers = reservations.peers() })
-      sampler.start()
-      repeat(reserving, ReportMs, s"use ${settings.nodeDir}, so its budget stays as it is")(
-        reserve())
-    }
+    if (!observing) booker.start()
+    if (gpu.nvml.isDefined) sampler.start()
     repeat(reporting, ReportMs, "report to the driver")(report())
     repeat(judging, ReportMs, "look for deadlocks of barrier stages")(askForVerdict())
     repeat(reclaiming, Timing.GraceMs, "tell which tasks wait and which work") {
@@ -151,10 +155,11 @@ private[executor] final class GpuService(
     // The last peaks, for the driver's closing summary.
     arbiter.finishSurveys(ReportMs)
     sampler.close()
+    booker.close()
     budget.lender.foreach(_.close())
     server.close()
     reporting.execute(() => report())
-    Seq(reporting, judging, reserving, reclaiming).foreach(_.shutdown())
+    Seq(reporting, judging, reclaiming).foreach(_.shutdown())
     reporting.awaitTermination(ReportMs, TimeUnit.MILLISECONDS)
   }
 
@@ -163,14 +168,6 @@ private[executor] final class GpuService(
       work: => Unit): Unit = {
     val retried = new Retried(what)(e => driver.warn(s"${place.capitalize} cannot $what: $e"))
     executor.scheduleWithFixedDelay(() => retried(work), 0, everyMs, TimeUnit.MILLISECONDS)
-  }
-
-  private def reserve(): Unit = {
-    peers = reservations.peers()
-    val booking = arbiter.read(_.booking)
-    if (reservations.update(
-        GpuBudget(gpu, booking.split, booking.strangerBytes, booking.peerBytes)))
-      arbiter.submit(Event.Reserved(booking.split.budgetBytes))
   }
 
   private def submitBlocked(): Unit = synchronized {

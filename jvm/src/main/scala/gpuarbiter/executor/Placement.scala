@@ -40,7 +40,7 @@ private[executor] final class Placement(
   }
 
   private def observe(gpu: Gpu) =
-    GpuBudget(gpu, settings.observedSplit(gpu.atStart), gpu.atStart.usedBytes, peerBytes = 0)
+    GpuBudget(gpu, settings.observedSplit(gpu.atStart), gpu.atStart.usedBytes)
 
   private def chosen(): Either[String, Seq[GpuBudget]] =
     Gpu.choices(settings.deviceMemoryBytes, startCuda = !settings.jvmUsesGpu) match {
@@ -71,7 +71,7 @@ private[executor] final class Placement(
       Left(ExclusiveMode.problem("its GPU", jvmUsesGpu = true))
     } else {
       val budgets = await(() => reservations.reserve(gpus, justOne))
-      if (settings.budgetGrows && Gpu.mpsCapsProcesses) {
+      if (!settings.hasBudget && Gpu.mpsCapsProcesses) {
         driver.warn(
           s"MPS limits the GPU memory of each process on host ${driver.host}, but $name plans " +
             s"for the whole card. Set ${Setting.Budget.key} to that limit.")
@@ -83,33 +83,28 @@ private[executor] final class Placement(
       Right(budgets)
     }
 
-  private def await(reserve: () => Either[String, Seq[GpuBudget]]): Seq[GpuBudget] = {
+  /** A local session waits only for memory that is coming back. Such a wait is told of only if it lasts. */
+  private def await(reserve: () => Either[Reservations.NoRoom, Seq[GpuBudget]]): Seq[GpuBudget] = {
     def noRoom(why: String) =
-      s"There is no room for $name on host ${driver.host}:\n  $why\n  To share a GPU, set " +
-        s"${Setting.Budget.key} (such as 50%, for each executor) in every application on it, or " +
-        s"run fewer executors. A job that needs no GPU sets ${settings.slots.executorGpusKey}=0."
+      s"There is no room for $name on host ${driver.host}:\n  $why\n  A RAPIDS pool and " +
+        s"${Setting.Budget.key} are taken at start. Make them smaller, here or in the holders, " +
+        "or run fewer executors."
 
-    def report(why: String) = driver.send(Messages.AwaitsRoom(driver.executorId, driver.host, why))
-
+    val (beganNanos, timeoutMs) = (System.nanoTime(), settings.stallTimeoutMs)
+    def waitedMs = TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - beganNanos)
+    var told = Option.empty[String]
     var outcome = reserve()
-    if (!driver.local) outcome.left.foreach { why =>
-      val timeoutMs = settings.stallTimeoutMs
-      val deadline = System.nanoTime() + TimeUnit.MILLISECONDS.toNanos(timeoutMs)
-      driver.warn(
-        s"${noRoom(why)} It waits for up to ${timeoutMs / 1000} s (${Setting.StallTimeout.key}).")
-      report(why)
-      var peers = reservations.peers().size
-      while (outcome.isLeft && System.nanoTime() - deadline < 0) {
-        Thread.sleep(PollMs.min(timeoutMs))
-        val peersBefore = peers
-        peers = reservations.peers().size
-        // Skip a turn after a peer exits: its memory returns a moment later, and would pass for a stranger's.
-        val before = outcome
-        if (peers >= peersBefore) outcome = reserve()
-        if (outcome != before) outcome.left.foreach(report)
+    while (outcome.left.exists(_.passing || !driver.local) && waitedMs < timeoutMs) {
+      for (wait <- outcome.left.toOption if (!wait.passing || waitedMs > PatienceMs) && !told.contains(wait.why)) {
+        if (told.isEmpty) driver.warn(
+          s"${noRoom(wait.why)} It waits for up to ${timeoutMs / 1000} s (${Setting.StallTimeout.key}).")
+        driver.send(Messages.AwaitsRoom(driver.executorId, driver.host, wait.why))
+        told = Some(wait.why)
       }
+      Thread.sleep(PollMs)
+      outcome = reserve()
     }
-    outcome.fold(why => throw new IllegalStateException(noRoom(why)), identity)
+    outcome.fold(wait => throw new IllegalStateException(noRoom(wait.why)), identity)
   }
 }
 
@@ -118,5 +113,6 @@ private object Placement {
   /** What RAPIDS and Python's libraries take when they are told nothing. */
   private val FirstGpu = Seq("0")
 
-  private val PollMs = 1000L
+  private val PollMs = 250L
+  private val PatienceMs = 10000L
 }

@@ -1,18 +1,18 @@
 package gpuarbiter.executor
 
 import java.io.{Closeable, IOException}
+import java.util.concurrent.TimeUnit
 
-import scala.util.Try
+import scala.collection.mutable
 
-import gpuarbiter.budget.Sizes.{MiB, mib}
 import gpuarbiter.conf.{Mode, Setting, Settings}
 import gpuarbiter.device.Gpu
 import gpuarbiter.host.{NodeDir, Occupancy, Processes, Reservation}
+import gpuarbiter.ledger.{Neighbours, Standing}
 
 /**
- * Reserves one executor's budgets beside those of its *peers*: the other executors on its host. The
- * budgets on a card never add up to more than the card. If `nodeDir` cannot be used as it starts, the
- * executor is alone, and the others are strangers to it. Later faults throw, and change nothing.
+ * One executor's reservations, beside those of its neighbours. If `nodeDir` cannot be used as it
+ * starts, the executor is alone, and the others are strangers to it. Later faults throw.
  *
  * @param application its id and name. In local mode the id is known only after start-up.
  */
@@ -25,64 +25,109 @@ private[executor] final class Reservations(
 
   private val dir = new NodeDir(settings.nodeDir, warn)
   @volatile private var alone = settings.mode != Mode.Enforce
+  @volatile private var listsAtStart = false
   private var closed = false
 
-  def peers(): Seq[Reservation] = if (alone) Nil else dir.peers()
+  /** While it waits to start: its place in the line, and what it has seen on each GPU. */
+  private var ticket = 0L
+  private val heard = mutable.Map.empty[Option[String], Neighbours].withDefaultValue(Neighbours.Empty)
+
+  def neighbours(gpu: Gpu): Seq[Reservation] =
+    if (alone || gpu.uuid.isEmpty) Nil else dir.others().filter(r => gpu.uuid.contains(r.gpu))
+
+  /** What neighbours know it by. */
+  def id(gpu: Gpu): String = dir.id(gpu.uuid.mkString)
+
+  /** How many executors of its application are on the GPU, if all of them write a file as they start. */
+  def ownApplication(gpu: Gpu): Option[Int] =
+    if (!listsAtStart) None
+    else Some(1 + neighbours(gpu).count(_.application == application()._1))
 
   /**
-   * Reserves on all of `gpus` or on none; with `justOne`, on the one with most room.
+   * Takes what the executor needs to start: on all of `gpus` or on none; with `justOne`, on the one
+   * where its share is largest. If it cannot, it joins the line, and is to try again within a second.
    *
-   * @return the budgets, or who is in the way
-   * @throws IllegalArgumentException if they would not fit on idle cards either
+   * @throws IllegalArgumentException if that would not fit on idle cards either
    */
-  def reserve(gpus: Seq[Gpu], justOne: Boolean): Either[String, Seq[GpuBudget]] =
-    if (gpus.exists(_.uuid.isEmpty)) choose(gpus, justOne, Nil) // A dry run shares nothing.
+  def reserve(gpus: Seq[Gpu], justOne: Boolean): Either[NoRoom, Seq[GpuBudget]] = {
+    // Look without the lock first, so that it is not held while classes load or for a refusal.
+    val first = choose(gpus, justOne)
+    // An empty reservation tells the next executor that has a choice to take another card.
+    listsAtStart = first.exists(_.standing.forall(_.budgetBytes > 0)) || justOne && gpus.size > 1
+    val shares = listsAtStart && gpus.forall(_.uuid.isDefined)
+    val chosen = if (shares && first.forall(_.budget.isRight)) take(gpus, justOne) else first
+    if (chosen.forall(_.budget.isRight)) Right(chosen.flatMap(_.budget.toOption))
     else {
-      // Check without the lock first, so that it is not held while classes load or for a refusal.
-      choose(gpus, justOne, shared(dir.peers()).getOrElse(Nil)).flatMap { _ =>
-        val lock = lockOrWarn()
-        try {
-          val current = shared(dir.peers(sweep = lock.isDefined)).getOrElse(Nil)
-          val budgets = choose(gpus, justOne, current)
-          budgets.foreach(_.foreach(budget => shared(publish(record(budget, leastBytes = 0)))))
-          budgets
-        } finally lock.foreach(_.close())
+      val why = chosen.flatMap(_.budget.left.toOption).mkString("\n  ")
+      if (chosen.exists(_.hopeless)) throw new IllegalArgumentException(why)
+      if (ticket == 0) ticket = chosen.map(_.neighbours.nextTicket).max
+      val passing = chosen.forall(_.standing.isDefined)
+      publishOnly(chosen) { c =>
+        val wantBytes = if (passing) c.wantBytes else 0
+        Standing(0, 0, capacityBytes = c.capacityBytes, wantBytes = wantBytes, ticket = ticket)
       }
-    }
-
-  /**
-   * Brings a reservation up to date, without waiting. False, with nothing changed, if the folder
-   * is busy or peers now have more than `budget.peerBytes`.
-   */
-  def update(budget: GpuBudget): Boolean = {
-    val wanted = record(budget, budget.split.jvmLeastBytes.min(budget.split.budgetBytes))
-    alone || dir.isPublished(wanted) || dir.lock(0).exists { lock =>
-      try {
-        val peerBytes = dir.peers().filter(_.gpu == wanted.gpu).map(_.budgetBytes).sum
-        if (peerBytes <= budget.peerBytes) publish(wanted)
-        peerBytes <= budget.peerBytes
-      } finally lock.close()
+      Left(NoRoom(why, passing))
     }
   }
 
-  def release(): Unit = dir.release()
+  /** Brings its reservation up to date. It writes none until it first holds or wants memory. */
+  def publish(gpu: Gpu, standing: Standing, strangerBytes: Long): Unit = synchronized {
+    val needed = standing.budgetBytes + standing.wantBytes + standing.ticket > 0 || listsAtStart
+    for (uuid <- gpu.uuid if !alone && !closed && (needed || dir.holds(uuid))) {
+      val (id, name) = application()
+      val (pid, user) = (Processes.own, sys.props.getOrElse("user.name", ""))
+      dir.publish(
+        Reservation(uuid, id, name, executorId, pid, Processes.namespace, standing, strangerBytes, user))
+    }
+  }
 
-  /** Releases for good: a sample that is under way cannot reserve again. */
+  def release(): Unit = dir.release(_ => true)
+
+  /** Releases for good: a booking that is under way cannot reserve again. */
   def close(): Unit = synchronized {
     closed = true
     release()
   }
 
-  private def choose(gpus: Seq[Gpu], justOne: Boolean, peers: Seq[Reservation]) = {
-    val offers = gpus.map(gpu => new Offer(gpu, Occupancy.read(gpu, peers), settings))
-    val (fitting, refused) = offers.partition(_.budget.isRight)
-    if (justOne && fitting.nonEmpty) fitting.maxBy(_.roomBytes).budget.map(Seq(_))
-    else if (refused.isEmpty) Right(fitting.flatMap(_.budget.toOption))
-    else {
-      val why = refused.flatMap(_.budget.left.toOption).mkString("\n  ")
-      val hopeless = if (justOne) refused.forall(_.hopeless) else refused.exists(_.hopeless)
-      if (hopeless) throw new IllegalArgumentException(why) else Left(why)
-    }
+  /**
+   * Running executors take no lock, so it publishes and then looks again, as they do. Until then
+   * nothing is firm, or a neighbour could refuse a lease as too large for memory that is never taken.
+   * The lock keeps executors that start together from choosing the same card.
+   */
+  private def take(gpus: Seq[Gpu], justOne: Boolean): Seq[Candidate] = {
+    val lock = lockOrWarn()
+    try {
+      val chosen = choose(gpus, justOne)
+      if (chosen.exists(_.budget.isLeft)) chosen
+      else {
+        publishOnly(chosen)(c => Standing(c.wantBytes, 0, ticket = ticket))
+        val again = chosen.map(c => look(c.gpu))
+        if (again.exists(_.budget.isLeft)) again
+        else {
+          publishOnly(chosen)(_.standing.get)
+          chosen
+        }
+      }
+    } finally lock.foreach(_.close())
+  }
+
+  private def publishOnly(chosen: Seq[Candidate])(standing: Candidate => Standing): Unit = shared {
+    dir.release(uuid => !chosen.exists(_.gpu.uuid.contains(uuid)))
+    chosen.foreach(c => publish(c.gpu, standing(c), c.strangerBytes))
+  }
+
+  private def choose(gpus: Seq[Gpu], justOne: Boolean): Seq[Candidate] = {
+    val all = gpus.map(look)
+    if (!justOne) all
+    else Seq(all.maxBy(c => (c.budget.isRight, c.standing.isDefined, !c.hopeless, c.shareBytes)))
+  }
+
+  private def look(gpu: Gpu): Candidate = {
+    val occupancy = Occupancy.read(gpu, shared(neighbours(gpu)).getOrElse(Nil))
+    val nowMs = TimeUnit.NANOSECONDS.toMillis(System.nanoTime())
+    val seen = heard(gpu.uuid).updated(occupancy.neighbours.map(_.neighbour), nowMs)
+    heard(gpu.uuid) = seen
+    new Candidate(gpu, occupancy, seen, seen.ahead(ticket, id(gpu)), settings)
   }
 
   private def lockOrWarn(): Option[Closeable] = {
@@ -96,9 +141,6 @@ private[executor] final class Reservations(
     lock.flatten
   }
 
-  private def publish(reservation: Reservation): Unit =
-    synchronized(if (!closed) dir.publish(reservation))
-
   /** For the executor's start. A `LinkageError` means that JNA cannot load. */
   private def shared[T](body: => T): Option[T] =
     try { if (alone) None else Some(body) }
@@ -110,61 +152,11 @@ private[executor] final class Reservations(
             s"It cannot use ${Setting.NodeDir.key}=${settings.nodeDir}: $e")
         None
     }
-
-  private def record(budget: GpuBudget, leastBytes: Long): Reservation = {
-    val (id, name) = application()
-    Reservation(
-      budget.gpu.uuid.mkString,
-      id,
-      name,
-      executorId,
-      Processes.own,
-      Processes.namespace,
-      budget.split.budgetBytes,
-      leastBytes,
-      budget.strangerBytes)
-  }
 }
 
-private object Reservations {
+private[executor] object Reservations {
   private val MaxLockWaitMs = 60000L
 
-  /** What one GPU has for a new executor. */
-  private final class Offer(gpu: Gpu, occupancy: Occupancy, settings: Settings) {
-    import occupancy.{card, peerBytes, peers, strangerBytes}
-
-    // No real card is ever quite idle, and yet four budgets of 25% must fit. What is overlooked
-    // here is taken off Python's part at the first sample.
-    private val overlookedBytes =
-      if (peers.isEmpty || settings.budgetGrows) 0L else strangerBytes.min(settings.headroomBytes)
-
-    val roomBytes: Long = (card.usableBytes - peerBytes - strangerBytes).max(0)
-
-    private lazy val alone = Try(settings.split(card.copy(freeBytes = card.usableBytes))).toOption
-
-    def hopeless: Boolean = alone.isEmpty
-
-    val budget: Either[String, GpuBudget] =
-      try {
-        val unreservedBytes = card.usableBytes - peerBytes - strangerBytes + overlookedBytes
-        val split = settings.split(card, unreservedBytes.max(0))
-        // A budget grows when strangers leave, but not when peers do.
-        val crumbs = peers.nonEmpty && split.largestLeaseBytes < MiB &&
-          (split.budgetBytes < MiB || alone.exists(_.largestLeaseBytes >= MiB))
-        val why =
-          if (crumbs) Some(s"No lease would fit in the ${mib(roomBytes)} MiB that are left.")
-          else settings.tooFull(card, strangerBytes)
-        why
-          .map(refusal)
-          .toLeft(GpuBudget(gpu.copy(atStart = card), split, strangerBytes, peerBytes))
-      } catch { case e: IllegalArgumentException => Left(refusal(e.getMessage)) }
-
-    private def refusal(why: String): String = {
-      val strangers =
-        Some(mib(strangerBytes)).filter(_ > 0).map(m => s"other processes with $m MiB")
-      val holders = peers.sortBy(-_.budgetBytes).map(_.describe) ++ strangers
-      s"${(gpu.name +: gpu.uuid.toList).mkString(" ")}: $why" +
-        (if (holders.isEmpty) "" else s" Held by ${holders.mkString(", ")}.")
-    }
-  }
+  /** @param passing neighbours are giving back what it needs */
+  final case class NoRoom(why: String, passing: Boolean)
 }

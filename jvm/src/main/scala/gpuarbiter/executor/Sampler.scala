@@ -10,7 +10,7 @@ import gpuarbiter.server.Arbiter
 /**
  * Reads the card for the ledger: twice a second, and whenever the ledger wants it.
  *
- * @param peers the other executors' reservations, as last read
+ * @param neighbours reads the other executors' reservations on it
  * @param pool what the RAPIDS pool has on the card, if it lends
  */
 final class Sampler(
@@ -18,7 +18,7 @@ final class Sampler(
     place: String,
     arbiter: Arbiter,
     warn: String => Unit,
-    peers: () => Seq[Reservation] = () => Nil,
+    neighbours: () => Seq[Reservation] = () => Nil,
     pool: () => Option[Bounds] = () => None) {
   import Sampler._
 
@@ -52,7 +52,7 @@ final class Sampler(
     val beganMs = arbiter.nowMs
     val before = arbiter.survey(SurveyMs)
     val poolBefore = pool()
-    val now = Occupancy.read(gpu, peers())
+    val now = Occupancy.read(gpu, neighbours())
     val poolUse = for (first <- poolBefore; second <- pool()) yield first.span(second)
     val after = arbiter.survey(SurveyMs)
     val capped = for ((pid, first) <- before; second <- after.get(pid)) yield {
@@ -65,7 +65,7 @@ final class Sampler(
     val parents = workers.filter(listed.isEmpty && Processes.children(_).nonEmpty)
     arbiter.submit(
       Event.CardRead(
-        Reading(beganMs, now.card, listed, capped, parents, now.peerUse, now.peerBytes, poolUse)))
+        Reading(beganMs, now.card, listed, capped, parents, now.neighbourUse, poolUse)))
     arbiter.read(_.takeWarnings()).foreach(warn)
   }
 

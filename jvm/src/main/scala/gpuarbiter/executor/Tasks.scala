@@ -18,7 +18,8 @@ private[executor] final class Tasks(slots: Slots, resourceName: String, addresse
   def gpuIndex(context: TaskContext): Int =
     assigned(context).getOrElse(context.partitionId() % gpus)
 
-  def describe(context: TaskContext): TaskInfo = {
+  /** @param sharers the most executors of the application that its GPU can have */
+  def describe(context: TaskContext, sharers: => Int): TaskInfo = {
     // A resource profile sets this property.
     val profileCores = Option(context.getLocalProperty("resource.executor.cores")).map(_.toInt)
     def count(gpus: Double) =
@@ -30,7 +31,7 @@ private[executor] final class Tasks(slots: Slots, resourceName: String, addresse
     val barrierTasks =
       if (takesTurns) peers.count(_ % gpus == gpuIndex(context))
       else if (gpus > 1) peers.size.min(gpuSlots)
-      else peers.size
+      else peers.size + ranksNextDoor(context, sharers)
     val stage = StageId(context.stageId(), context.stageAttemptNumber())
     TaskInfo(
       context.taskAttemptId(),
@@ -50,6 +51,18 @@ private[executor] final class Tasks(slots: Slots, resourceName: String, addresse
       .flatMap(_.addresses.headOption)
       .map(addresses.indexOf(_))
       .filter(_ >= 0)
+
+  /** Those of its barrier stage in the host's other executors. If "all" left them out, they would hang. */
+  private def ranksNextDoor(context: TaskContext, sharers: => Int): Int = context match {
+    case barrier: BarrierTaskContext =>
+      def host(address: String) = address.take(address.lastIndexOf(':'))
+      val executors = barrier.getTaskInfos().toList.map(_.address)
+      executors.lift(context.partitionId()).fold(0) { own =>
+        val others = executors.filter(e => e != own && host(e) == host(own))
+        others.groupBy(identity).values.toList.map(_.size).sorted.takeRight(sharers - 1).sum
+      }
+    case _ => 0
+  }
 
   /** Those of a barrier stage that run on this executor, the task's own included. */
   private def barrierPartitions(context: TaskContext): Seq[Int] = context match {

@@ -5,6 +5,7 @@ import java.nio.file.{FileAlreadyExistsException, Files, Path, StandardCopyOptio
 import java.nio.file.LinkOption.NOFOLLOW_LINKS
 import java.util.UUID
 
+import scala.annotation.tailrec
 import scala.collection.JavaConverters._
 import scala.collection.mutable
 import scala.util.Try
@@ -14,7 +15,7 @@ import scala.util.Try
  *
  * A reservation is a file, and counts for as long as its executor holds a lock on it: the kernel
  * frees it however that process ends. A file is locked and complete before it gets its name, so
- * reading needs no lock. Checking and then publishing does: that of the folder itself.
+ * neither reading nor replacing it needs a lock.
  *
  * Methods throw `IOException` if the folder cannot be used. A bad file is only warned of.
  */
@@ -22,7 +23,13 @@ final class NodeDir(path: Path, warn: String => Unit) {
   import NodeDir._
 
   private val own = mutable.HashMap.empty[String, Entry]
+  private val ids = mutable.HashMap.empty[String, String]
   private val warnedOf = mutable.HashSet.empty[Path]
+
+  /** The name of this executor's file for that GPU, whether or not it has been written. */
+  def id(gpu: String): String = synchronized(ids.getOrElseUpdate(gpu, UUID.randomUUID.toString))
+
+  def holds(gpu: String): Boolean = synchronized(own.contains(gpu))
 
   /** The folder's lock, or `None` if another process kept it for `waitMs`. */
   def lock(waitMs: Long): Option[Closeable] = {
@@ -39,51 +46,52 @@ final class NodeDir(path: Path, warn: String => Unit) {
     if (locked) Some(folder) else None
   }
 
-  /**
-   * The other executors' reservations.
-   *
-   * @param sweep delete what dead executors left; the caller must hold the lock
-   */
-  def peers(sweep: Boolean = false): Seq[Reservation] = synchronized {
-    if (!Files.isDirectory(path, NOFOLLOW_LINKS)) open().close()
+  /** The other executors' reservations. What dead ones have left is deleted. */
+  def others(): Seq[Reservation] = synchronized {
+    ensureFolder()
     val files = Files.newDirectoryStream(path)
-    try files.iterator.asScala.flatMap(visit(_, sweep)).toList
+    try files.iterator.asScala.flatMap(visit).toList
     finally files.close()
   }
 
-  /** Whether this is what peers read now. A cleaner may have deleted the file. */
-  def isPublished(reservation: Reservation): Boolean = synchronized {
-    own.get(reservation.gpu).exists(e => e.reservation == reservation && Files.exists(e.path))
-  }
-
-  /** Replaces this executor's reservation on that GPU. */
+  /** Replaces this executor's reservation on that GPU: if it has changed, or else for a beat. */
   def publish(reservation: Reservation): Unit = synchronized {
     val earlier = own.get(reservation.gpu)
-    val target = earlier.fold(path.resolve(s"${UUID.randomUUID}.json"))(_.path)
+    if (!earlier.exists(e => e.reservation == reservation && System.nanoTime() - e.nanos < BeatNanos)) {
+      ensureFolder()
+      val beat = earlier.fold(0L)(_.beat + 1)
+      val target = path.resolve(s"${id(reservation.gpu)}.json")
+      val file = write(target, reservation.copy(beat = beat).encode)
+      own(reservation.gpu) = Entry(reservation, beat, System.nanoTime(), target, file)
+      earlier.foreach(_.file.close())
+    }
+  }
+
+  def release(onGpu: String => Boolean): Unit = synchronized {
+    for (gpu <- own.keys.toList.filter(onGpu); entry <- own.remove(gpu)) {
+      discard(entry.path)
+      entry.file.close()
+    }
+  }
+
+  private def write(target: Path, bytes: Array[Byte]): OpenFile = {
     val draft = path.resolve(s"${UUID.randomUUID}.tmp")
     val file = OpenFile.create(draft)
     try {
       if (!file.tryLock(shared = false)) throw new IOException(s"another process locked $draft")
-      file.write(reservation.encode)
+      file.write(bytes)
       file.chmod(ReadableByAll)
       Files.move(draft, target, StandardCopyOption.ATOMIC_MOVE)
+      file
     } catch {
       case e: IOException =>
         file.close()
         discard(draft)
         throw e
     }
-    own(reservation.gpu) = Entry(reservation, target, file)
-    earlier.foreach(_.file.close())
   }
 
-  def release(): Unit = synchronized {
-    own.values.foreach { entry =>
-      discard(entry.path)
-      entry.file.close()
-    }
-    own.clear()
-  }
+  private def ensureFolder(): Unit = if (!Files.isDirectory(path, NOFOLLOW_LINKS)) open().close()
 
   private def open(): OpenFile = {
     val created = Files.notExists(path, NOFOLLOW_LINKS) && create()
@@ -102,24 +110,23 @@ final class NodeDir(path: Path, warn: String => Unit) {
       true
     } catch { case _: FileAlreadyExistsException => false }
 
-  private def visit(file: Path, sweep: Boolean): Option[Reservation] =
-    file.getFileName.toString match {
-      case FileName(_) if own.values.exists(_.path == file) => None
-      case FileName("json") if !Files.isRegularFile(file, NOFOLLOW_LINKS) =>
-        ignore(file, "it is not a plain file")
-      case FileName(suffix) =>
-        try {
-          // If its executor replaced it just now, the first reading finds the old one unlocked.
-          val live = if (suffix == "json") readLive(file).orElse(readLive(file)) else None
-          if (live.isEmpty && sweep) discard(file)
-          live
-        } catch {
-          // Any other fault is this process's, and must not make a peer vanish.
-          case e: IOException if e.isInstanceOf[Reservation.Malformed] || !Files.isReadable(file) =>
-            ignore(file, e.getMessage)
-        }
-      case _ => ignore(file, "it is not named like a reservation")
-    }
+  private def visit(file: Path): Option[Reservation] = file.getFileName.toString match {
+    case FileName(_, _) if own.values.exists(_.path == file) => None
+    case FileName(_, "tmp") =>
+      // A draft is locked before it is written, and for as long as it has this name.
+      if (Try(Files.size(file) > 0 && !read(file)._2).getOrElse(false)) discard(file)
+      None
+    case FileName(_, _) if !Files.isRegularFile(file, NOFOLLOW_LINKS) =>
+      ignore(file, "it is not a plain file")
+    case FileName(id, _) =>
+      try readLive(file, None).map(_.copy(id = id))
+      catch {
+        // Any other fault is this process's, and must not make a neighbour vanish.
+        case e: IOException if e.isInstanceOf[Reservation.Malformed] || !Files.isReadable(file) =>
+          ignore(file, e.getMessage)
+      }
+    case _ => ignore(file, "it is not named like a reservation")
+  }
 
   private def ignore(file: Path, why: String): Option[Reservation] = {
     if (warnedOf.size < MaxWarnings && Files.exists(file, NOFOLLOW_LINKS) && warnedOf.add(file))
@@ -127,12 +134,24 @@ final class NodeDir(path: Path, warn: String => Unit) {
     None
   }
 
-  private def readLive(path: Path): Option[Reservation] = {
+  /** A file that has just been replaced is unlocked too. But the next one has another beat. */
+  @tailrec
+  private def readLive(path: Path, unlocked: Option[Reservation], tries: Int = MaxTries): Option[Reservation] = {
+    val (bytes, locked) = read(path)
+    val reservation = Reservation.decode(bytes)
+    if (locked || tries == 0) Some(reservation)
+    else if (!unlocked.contains(reservation)) readLive(path, Some(reservation), tries - 1)
+    else {
+      discard(path)
+      None
+    }
+  }
+
+  /** Its contents, and whether another process has it locked. */
+  private def read(path: Path): (Array[Byte], Boolean) = {
     val file = OpenFile.existing(path)
-    try {
-      val reservation = Reservation.decode(file.read(Reservation.MaxBytes + 1))
-      if (file.tryLock(shared = true)) None else Some(reservation)
-    } finally file.close()
+    try file.read(Reservation.MaxBytes + 1) -> !file.tryLock(shared = true)
+    finally file.close()
   }
 
   /** Another user's file cannot be deleted, and need not be. */
@@ -140,11 +159,13 @@ final class NodeDir(path: Path, warn: String => Unit) {
 }
 
 private object NodeDir {
-  private final case class Entry(reservation: Reservation, path: Path, file: OpenFile)
+  private final case class Entry(reservation: Reservation, beat: Long, nanos: Long, path: Path, file: OpenFile)
 
-  private val FileName = """[0-9a-f-]{36}\.(json|tmp)""".r
+  private val FileName = """([0-9a-f-]{36})\.(json|tmp)""".r
   private val SharedByAll = Integer.parseInt("1777", 8)
   private val ReadableByAll = Integer.parseInt("644", 8)
+  private val BeatNanos = 500 * 1000000L
+  private val MaxTries = 5
   private val LockPollMs = 20L
   private val CreationMs = 500L
   private val MaxWarnings = 10

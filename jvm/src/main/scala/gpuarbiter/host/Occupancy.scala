@@ -8,24 +8,22 @@ import gpuarbiter.ledger.Reading
  * Who is on a GPU at one moment.
  *
  * @param listed bytes by pid, unless NVML would not list processes
- * @param peers the other executors' reservations on it
+ * @param neighbours the other executors' reservations on it
  */
 final case class Occupancy(
     card: CardMemory,
     listed: Option[Map[Int, Long]],
-    peers: Seq[Reservation]) {
+    neighbours: Seq[Reservation]) {
 
-  def peerBytes: Long = peers.map(_.budgetBytes).sum
-
-  /** What the peers use within their budgets. Use above a budget counts as a stranger's. */
-  def peerUse: Bounds = Bounds.sum(peers.map(use))
+  /** What the neighbours use within their budgets. Use above a budget counts as a stranger's. */
+  def neighbourUse: Map[String, Bounds] = neighbours.map(n => n.id -> use(n)).toMap
 
   /**
-   * What no peer accounts for, before this executor has started. Where the peers' use has only
+   * What no neighbour accounts for, before this executor has started. Where the neighbours' use has only
    * bounds, their own estimate stands if it can: or an unused budget would hide a stranger.
    */
   def strangerBytes: Long =
-    peerUse.restOf(card.usedBytes).nearest(peers.map(_.strangerBytes).fold(0L)(_ max _))
+    Bounds.sum(neighbours.map(use)).restOf(card.usedBytes).nearest(neighbours.map(_.strangerBytes).fold(0L)(_ max _))
 
   /** Every listed pid names a process here. In a container they may be the host's. */
   def allVisible: Boolean = processes.forall(_._3.nonEmpty)
@@ -48,28 +46,28 @@ final case class Occupancy(
       (pid, bytes, Processes.startTime(pid).toList.flatMap(_ => Processes.lineage(pid)))
     }
 
-  /** A peer's processes are its JVM and all that descend from it. */
-  private def use(peer: Reservation): Bounds =
-    if (processes.nonEmpty && allVisible && peer.pidNamespace == Processes.namespace) {
-      val usedBytes = processes.filter(_._3.contains(peer.pid)).map(_._2).sum
-      Bounds.exactly(usedBytes.min(peer.budgetBytes))
-    } else {
-      Bounds(peer.leastBytes, peer.budgetBytes)
-    }
+  /** A neighbour's processes are its JVM and all that descend from it. */
+  private def use(neighbour: Reservation): Bounds = {
+    val shown = processes.nonEmpty && allVisible && neighbour.pidNamespace == Processes.namespace
+    def listedBytes = processes.filter(_._3.contains(neighbour.pid)).map(_._2).sum
+    neighbour.standing.use(if (shown) Some(listedBytes) else None)
+  }
 }
 
 object Occupancy {
 
-  /** `reservations` are read last: a peer reserves before it allocates, so it is never a stranger. */
+  /**
+   * A neighbour publishes before it allocates, and after it frees. So it counts at the larger of its
+   * budgets before and after the card was read, and is never a stranger.
+   */
   def read(gpu: Gpu, reservations: => Seq[Reservation]): Occupancy = {
+    val before = reservations
     def processes() = gpu.nvml.flatMap(_.processes())
     val listedBefore = processes()
     val card = gpu.nvml.fold(gpu.atStart)(_.memory())
     // The calls are not simultaneous. Memory that came or went between them is no stranger's.
     val listed = listedBefore.flatMap(before => processes().map(before.toList ++ _))
-    Occupancy(
-      card,
-      listed.map(_.sortBy(_._2).toMap),
-      reservations.filter(r => gpu.uuid.contains(r.gpu)))
+    val larger = (before ++ reservations).sortBy(_.standing.budgetBytes).map(r => r.id -> r).toMap
+    Occupancy(card, listed.map(_.sortBy(_._2).toMap), larger.values.toList)
   }
 }

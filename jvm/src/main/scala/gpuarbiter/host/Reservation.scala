@@ -4,15 +4,16 @@ import java.io.IOException
 
 import com.fasterxml.jackson.databind.ObjectMapper
 
-import gpuarbiter.budget.Sizes.mib
+import gpuarbiter.ledger.{Neighbour, Standing}
 import gpuarbiter.text.Text
 
 /**
  * One executor's budget on one GPU. This is a stored format: see docs/internals/records.md.
  *
  * @param pid the executor's JVM, as `pidNamespace` numbers it
- * @param leastBytes the part of the budget that it is sure to be using
  * @param strangerBytes its last estimate of the strangers on the card
+ * @param beat counts how often its file has been written
+ * @param id the name of that file
  */
 final case class Reservation(
     gpu: String,
@@ -21,15 +22,21 @@ final case class Reservation(
     executor: String,
     pid: Int,
     pidNamespace: String,
-    budgetBytes: Long,
-    leastBytes: Long,
-    strangerBytes: Long) {
+    standing: Standing,
+    strangerBytes: Long,
+    user: String = "",
+    beat: Long = 0,
+    id: String = "") {
 
-  def describe: String =
-    s"$application ($applicationName) executor $executor with ${mib(budgetBytes)} MiB"
+  def neighbour: Neighbour = {
+    val owner = if (user.isEmpty) "" else s", user $user"
+    Neighbour(id, s"$application ($applicationName$owner) executor $executor", standing, beat)
+  }
 
-  def encode: Array[Byte] = Reservation.mapper.writeValueAsBytes(
-    Reservation.mapper
+  /** An optional field is left out if it has the value that its absence stands for. */
+  def encode: Array[Byte] = {
+    import standing._
+    val json = Reservation.mapper
       .createObjectNode()
       .put("version", Reservation.Version)
       .put("gpu", gpu)
@@ -40,7 +47,27 @@ final case class Reservation(
       .put("pidNamespace", pidNamespace)
       .put("budgetBytes", budgetBytes)
       .put("leastBytes", leastBytes)
-      .put("strangerBytes", strangerBytes))
+      .put("strangerBytes", strangerBytes)
+    def optional(name: String, value: Long, usual: Long = 0) = if (value != usual) json.put(name, value)
+    if (user.nonEmpty) json.put("user", Reservation.plain(user))
+    optional("beat", beat)
+    optional("firmBytes", firmBytes, budgetBytes)
+    optional("stayingBytes", stayingBytes)
+    optional("marginBytes", marginBytes)
+    optional("promisedBytes", promisedBytes, budgetBytes)
+    optional("lendableBytes", lendableBytes)
+    optional("usedBytes", usedBytes)
+    optional("capacityBytes", capacityBytes)
+    optional("wantBytes", wantBytes)
+    optional("ticket", ticket)
+    if (midway) json.put("midway", true)
+    if (busy) json.put("busy", true)
+    optional("progress", progress)
+    stuck.foreach(s => json.put("stuckBytes", s.bytes).put("needBytes", s.needBytes))
+    stuck.flatMap(_.victimBytes).foreach(bytes => json.put("victimBytes", bytes))
+    optional("victimAttempt", stuck.fold(0L)(_.victimAttempt))
+    Reservation.mapper.writeValueAsBytes(json)
+  }
 }
 
 object Reservation {
@@ -71,6 +98,30 @@ object Reservation {
     def number(name: String, most: Long = MaxSize) = Some(json.path(name))
       .filter(n => n.isIntegralNumber && n.canConvertToLong && n.asLong >= 0 && n.asLong <= most)
       .fold[Long](refuse(s"it has a bad $name"))(_.asLong)
+    def optional(name: String, most: Long = MaxSize) =
+      if (json.has(name)) Some(number(name, most)) else None
+
+    def standing = {
+      val budgetBytes = number("budgetBytes")
+      val firmBytes = optional("firmBytes", budgetBytes).getOrElse(budgetBytes)
+      Standing(
+        budgetBytes,
+        firmBytes,
+        number("leastBytes", budgetBytes),
+        optional("stayingBytes", budgetBytes - firmBytes).getOrElse(0),
+        optional("marginBytes", budgetBytes - firmBytes).getOrElse(0),
+        optional("promisedBytes", budgetBytes).getOrElse(budgetBytes),
+        optional("lendableBytes").getOrElse(0),
+        optional("usedBytes").getOrElse(0),
+        optional("capacityBytes").getOrElse(0),
+        optional("wantBytes").getOrElse(0),
+        optional("ticket").getOrElse(0),
+        json.path("midway").booleanValue,
+        json.path("busy").booleanValue,
+        optional("progress").getOrElse(0),
+        optional("stuckBytes").map(Standing.Stuck(_, number("needBytes"), optional("victimBytes"), optional("victimAttempt").getOrElse(0)))
+      )
+    }
 
     if (number("version") != Version) {
       refuse(s"it has version ${number("version")}, and this release reads version $Version")
@@ -82,9 +133,10 @@ object Reservation {
       text("executor"),
       number("pid", Int.MaxValue).toInt,
       text("pidNamespace"),
-      number("budgetBytes"),
-      number("leastBytes", number("budgetBytes")),
-      number("strangerBytes")
+      standing,
+      number("strangerBytes"),
+      if (json.has("user")) text("user") else "",
+      optional("beat").getOrElse(0)
     )
   }
 }

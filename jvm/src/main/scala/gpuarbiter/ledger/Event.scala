@@ -171,8 +171,8 @@ object Event {
   /** The card can no longer be read. */
   case object ReadingsEnded extends Event
 
-  /** The budget of its `booking` has been reserved on the host. */
-  final case class Reserved(budgetBytes: Long) extends Event
+  /** The other executors on the card, as read after the ledger's latest standing was published. */
+  final case class Met(neighbours: Seq[Neighbour]) extends Event
 
   /** The tasks that cannot go on until some other ledger grants a request. */
   final case class BlockedElsewhere(taskIds: Set[Long]) extends Event

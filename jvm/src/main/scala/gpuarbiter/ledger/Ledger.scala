@@ -2,7 +2,7 @@ package gpuarbiter.ledger
 
 import scala.annotation.tailrec
 
-import gpuarbiter.budget.{Sizes, Split}
+import gpuarbiter.budget.Split
 import gpuarbiter.ledger.changes.Transitions
 import gpuarbiter.ledger.policy.{Policy, Situation}
 import gpuarbiter.ledger.reporting.{Outbox, Snapshots}
@@ -20,7 +20,7 @@ import gpuarbiter.ledger.state.{Account, LedgerState, Request}
  *
  * @param place where this is, for messages: "executor 3 (Tesla T4)"
  * @param strangerBytes what strangers had on the card when the split was made
- * @param mostBudgetBytes how far the budget may grow as they leave
+ * @param shared if the budget is to follow its use, rather than stay as `split` has it
  * @param autoLease tasks take automatic leases unasked
  */
 class Ledger(
@@ -28,20 +28,22 @@ class Ledger(
     place: String,
     stallTimeoutMs: Long,
     strangerBytes: Long = 0,
-    mostBudgetBytes: Long = 0,
+    shared: Option[SharedCard] = None,
     timing: Timing = Timing(),
     autoLease: Boolean = false,
     policy: Policy = Policy.All) {
   private val state =
-    new LedgerState(split, timing, stallTimeoutMs, strangerBytes, mostBudgetBytes, autoLease)
+    new LedgerState(split, timing, stallTimeoutMs, strangerBytes, shared, autoLease)
   private val outbox = new Outbox
   private val transitions = new Transitions(state, outbox, () => situation())
+  private var bookingDue = false
 
   private def situation(tick: Boolean = false) = new Situation(state, policy, place, tick)
 
   def handle(event: Event, nowMs: Long): List[Decision] = {
     require(nowMs >= state.nowMs, "time runs backwards")
     transitions.record(event, nowMs)
+    bookingDue = false
     if (state.split.lends || hasWaiters) decide(tick = event == Event.Tick)
     state.assertInvariants()
     outbox.takeDecisions()
@@ -58,17 +60,18 @@ class Ledger(
       case Some(action) =>
         transitions.carryOut(action, s)
         decide(tick)
-      case None if state.split.lends =>
-        Some(s.loans.advice).filter(_.worthIt || tick).foreach(transitions.lending.advise)
       case None =>
+        bookingDue = s.standings.bookingDue
+        if (state.split.lends)
+          Some(s.loans.advice).filter(_.worthIt || tick).foreach(transitions.lending.advise)
     }
   }
 
   private def moveLoan(s: Situation): Unit =
     if (state.split.lends) transitions.lending.move(s.loans)
 
-  /** Whether a request or RAPIDS waits, so that it matters who is working. */
-  def hasWaiters: Boolean =
+  /** Whether a request, RAPIDS or a neighbour waits, so that it matters who is working. */
+  def hasWaiters: Boolean = state.neighbourWants ||
     state.loan.shortages.nonEmpty || state.accounts.valuesIterator.exists(_.request.isDefined)
 
   /** Whether the card should be read now, rather than at the usual time. */
@@ -82,7 +85,8 @@ class Ledger(
       state.tasks.values.exists(_.preemptedMs >= state.readMs) || automatic(!state.readSince(_))
     def mayBeRefused =
       automatic(r => !state.readAgain(r) && !state.foundCardFull(r))
-    def settling = !state.contextsKnown || accounts.exists(_.unreadBytes > 0)
+    def settling = !state.contextsKnown || accounts.exists(_.unreadBytes > 0) ||
+      state.unreadNextDoorBytes > 0
     val needed = hasWaiters || state.rapidsWantsMemory
     val rested = state.elapsedMs(state.readMs) >= Timing.RereadMs
     changed && needed ||
@@ -96,12 +100,19 @@ class Ledger(
   def leasesAtStart(taskId: Long): Boolean =
     state.tasks.get(taskId).exists(task => task.alone || state.usesGpuUnasked(task))
 
-  /** The budget to reserve on the host. It takes effect with `Reserved`. */
-  def booking: Booking = {
-    val mostBytes = Sizes.wholeMiB(state.budgetRoomBytes.getOrElse(0L).min(mostBudgetBytes))
-    val split = state.split.copy(budgetBytes = state.split.budgetBytes.max(mostBytes))
-    Booking(split, state.strangerBytes + state.jvmOverBytes, state.reading.fold(0L)(_.peerBytes))
+  /**
+   * What to publish on the host. The caller then reads the others' standings, and submits `Met`. Of
+   * two executors that take the same memory in that way, at least one sees the other.
+   */
+  def takeStanding(): Standing = {
+    transitions.sharing.publish(situation().standings.current)
+    state.tenancy.published
   }
+
+  /** Whether to do that now, rather than at the usual time. */
+  def wantsBooking: Boolean = bookingDue
+
+  def strangerEstimateBytes: Long = state.strangerBytes
 
   /** What readings have shown since the last call that the user should hear of. */
   def takeWarnings(): List[String] = outbox.takeWarnings()

@@ -11,14 +11,14 @@ final class Observer(
     split: Split,
     place: String,
     strangerBytes: Long = 0,
-    mostBudgetBytes: Long = 0,
+    shared: Option[SharedCard] = None,
     autoLease: Boolean = false)
     extends Ledger(
       split,
       place,
       Long.MaxValue,
       strangerBytes,
-      mostBudgetBytes,
+      shared,
       Timing(),
       autoLease,
       Policy.Empty) {

@@ -9,8 +9,7 @@ import gpuarbiter.budget.{Bounds, CardMemory, Split}
  * @param listed the driver's figures for our processes; none where it hides their pids
  * @param capped by pid, for the workers that answered a survey before and after the card was read
  * @param parents the workers that have child processes
- * @param peers what the other executors on the card use
- * @param peerBytes the sum of their budgets
+ * @param neighbours what each of the other executors on the card uses, by its id
  * @param pool what a pool that lends had on the card
  */
 final case class Reading(
@@ -19,8 +18,7 @@ final case class Reading(
     listed: Option[Reading.Listed],
     capped: Map[Int, Reading.Capped] = Map.empty,
     parents: Set[Int] = Set.empty,
-    peers: Bounds = Bounds.exactly(0),
-    peerBytes: Long = 0,
+    neighbours: Map[String, Bounds] = Map.empty,
     pool: Option[Bounds] = None) {
 
   /** What the JVM's pool had on the card. One that does not lend always has its whole size. */
@@ -46,6 +44,3 @@ object Reading {
    */
   final case class Capped(held: Bounds, liveBytes: Long, managedBytes: Long = 0)
 }
-
-/** What an executor would have in its reservation, after a reading. */
-final case class Booking(split: Split, strangerBytes: Long, peerBytes: Long)

@@ -7,7 +7,8 @@ import gpuarbiter.budget.Split
  *
  * @param strangerBytes what strangers have taken out of the budget
  * @param jvmExtraBytes what the JVM has taken out of it, beyond its own part
- * @param lentBytes what the RAPIDS pool has lent to Python
+ * @param lentBytes what the RAPIDS pool has lent
+ * @param neighbourBytes what other executors hold of a budget that follows use
  */
 final case class Snapshot(
     split: Split,
@@ -16,7 +17,8 @@ final case class Snapshot(
     waiters: Seq[Snapshot.Waiter],
     counters: Counters,
     jvmExtraBytes: Long = 0,
-    lentBytes: Long = 0) {
+    lentBytes: Long = 0,
+    neighbourBytes: Long = 0) {
 
   def chargeBytes: Long = workers.map(_.chargeBytes).sum
 }

@@ -6,7 +6,7 @@ package gpuarbiter.ledger
  * @param quietMs how long a wait must last before it is acted on as more than a passing one
  * @param preemptMs how long Spark has to kill a task before it counts as running again, and how long
  *   a loan or a child process must wait before that counts as a deadlock
- * @param starvationMs how long a guess, or another stage, may keep a request out
+ * @param starvationMs how long a guess, another stage or a neighbour's turn may keep a request out
  */
 final case class Timing(quietMs: Long = 1000, preemptMs: Long = 5000, starvationMs: Long = 30000)
 

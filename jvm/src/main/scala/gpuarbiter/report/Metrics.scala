@@ -14,6 +14,7 @@ private[gpuarbiter] object Metrics {
     "leaseBytes" -> Use.leaseBytes,
     "keptBytes" -> Use.keptBytes,
     "strangerBytes" -> (_.strangerBytes),
+    "neighbourBytes" -> (_.neighbourBytes),
     "freeBytes" -> Use.freeBytes,
     "headroomBytes" -> (_.split.headroomBytes),
     "chargeBytes" -> (_.chargeBytes),

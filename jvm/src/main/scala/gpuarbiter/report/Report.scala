@@ -111,7 +111,8 @@ object Report {
       omittedWaiters: Int,
       @JsonInclude(NON_DEFAULT) jvmExtraMb: Long,
       @JsonInclude(NON_DEFAULT) lendableMb: Long,
-      @JsonInclude(NON_DEFAULT) lentMb: Long)
+      @JsonInclude(NON_DEFAULT) lentMb: Long,
+      @JsonInclude(NON_DEFAULT) neighbourMb: Long)
 
   final case class Holder(
       pid: Int,

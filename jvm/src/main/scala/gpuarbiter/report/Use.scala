@@ -6,8 +6,8 @@ import gpuarbiter.budget.Sizes.mib
 import gpuarbiter.ledger.Snapshot
 
 /**
- * Where a budget is at one moment, in MiB. The parts add up to the budget, or to more if it is
- * overdrawn: by strangers, or under `mode=observe`. It is stored as an array, in this order.
+ * Where a budget is at one moment, in MiB. With what neighbours hold, the parts add up to the budget,
+ * or to more if it is overdrawn: by strangers, or under `mode=observe`. It is stored as an array, in this order.
  */
 @JsonFormat(shape = JsonFormat.Shape.ARRAY)
 @JsonPropertyOrder(Array("jvmPool", "contexts", "leases", "kept", "strangers", "free", "headroom"))
@@ -52,5 +52,5 @@ object Use {
     s.workers.map(w => w.chargeBytes - w.contextBytes).sum - leaseBytes(s)
 
   def freeBytes(s: Snapshot): Long =
-    (s.split.divisibleBytes - jvmPoolBytes(s) - s.strangerBytes - s.chargeBytes).max(0)
+    (s.split.divisibleBytes - jvmPoolBytes(s) - s.strangerBytes - s.neighbourBytes - s.chargeBytes).max(0)
 }

@@ -7,7 +7,7 @@ import java.util.Base64
 import scala.collection.mutable
 import scala.util.control.NonFatal
 
-import gpuarbiter.ledger.{Decision, Event, Fault, Ledger, Refusal, TaskInfo, Timing}
+import gpuarbiter.ledger.{Decision, Event, Fault, Ledger, Refusal, Standing, TaskInfo, Timing}
 import gpuarbiter.ledger.Event._
 import gpuarbiter.server.Protocol._
 
@@ -79,6 +79,13 @@ final class Arbiter(
         _.shortage.isDefined))
   }
 
+  /** Returns when the executor should publish and read its neighbours, or after so long. */
+  def awaitWantsBooking(timeoutMs: Long): Unit = synchronized(await(timeoutMs)(ledger.wantsBooking))
+
+  /** What to publish, and the estimate of the strangers that goes with it. */
+  def takeStanding(): (Standing, Long) =
+    synchronized(guarded(ledger.takeStanding() -> ledger.strangerEstimateBytes))
+
   /** What each worker holds now. One that is slow to answer, or still owes an answer, is left out. */
   def survey(timeoutMs: Long): Map[Int, SurveyedMessage] = synchronized {
     val asked = workers.toList.filter { case (_, w) => w.connection.isOpen && !w.surveyUnanswered }
@@ -109,14 +116,16 @@ final class Arbiter(
 
   def submit(event: Event): Unit = synchronized(carryOut(event))
 
+  private def guarded[T](change: => T): T =
+    try change
+    catch {
+      case NonFatal(e) =>
+        reclaimer.fail(e)
+        throw e
+    }
+
   private def carryOut(event: Event): List[Decision] = {
-    val decisions =
-      try ledger.handle(event, nowMs)
-      catch {
-        case NonFatal(e) =>
-          reclaimer.fail(e)
-          throw e
-      }
+    val decisions = guarded(ledger.handle(event, nowMs))
     decisions.foreach {
       case grant: Decision.Grant => send(grant.pid, Protocol.grant(grant))
       case Decision.Refuse(pid, askId, refusal, message) =>
@@ -130,7 +139,7 @@ final class Arbiter(
       case CardRead(reading) =>
         explainShortages(beforeMs = reading.beganMs)
         notifyAll()
-      case _ => if (ledger.wantsReading) notifyAll()
+      case _ => if (ledger.wantsReading || ledger.wantsBooking) notifyAll()
     }
     decisions
   }

@@ -8,8 +8,8 @@ import scala.io.Source
 import gpuarbiter.budget.Sizes.mib
 import gpuarbiter.conf.Settings
 import gpuarbiter.device.Gpu
-import gpuarbiter.executor.Sampler
-import gpuarbiter.ledger.{Event, Ledger, Snapshot, StageId, TaskInfo}
+import gpuarbiter.executor.{Booker, Sampler}
+import gpuarbiter.ledger.{Ledger, SharedCard, Snapshot, StageId, TaskInfo}
 import gpuarbiter.server.{Arbiter, Protocol, Server}
 
 /**
@@ -39,13 +39,14 @@ object LeaseServer extends Arbiter.Reclaimer {
       gpu.name,
       stallTimeoutMs = 60000,
       strangerBytes = gpu.atStart.usableBytes - gpu.atStart.freeBytes,
-      mostBudgetBytes = gpu.atStart.usableBytes)
+      shared = Some(SharedCard("only", gpu.atStart.usableBytes)))
     val arbiter = new Arbiter(ledger, this)
     val server = new Server(arbiter)
     server.start()
-    // There is no other executor, but each reading asks for their reservations once.
-    val peers = () => { readings.incrementAndGet(); Nil }
-    new Sampler(gpu, gpu.name, arbiter, text => println(s"warning: $text"), peers).start()
+    new Booker(arbiter, (_, _) => Nil, fail).start()
+    // There is no other executor, but each reading asks for their reservations twice.
+    val neighbours = () => { readings.incrementAndGet(); Nil }
+    new Sampler(gpu, gpu.name, arbiter, text => println(s"warning: $text"), neighbours).start()
 
     val tokens = mutable.HashMap.empty[String, String]
     def answer(words: List[String]): String = words match {
@@ -64,9 +65,7 @@ object LeaseServer extends Arbiter.Reclaimer {
       case List("end", id) =>
         tokens.remove(id).foreach(arbiter.endTask)
         "ended"
-      case List("books") =>
-        arbiter.submit(Event.Reserved(arbiter.read(_.booking).split.budgetBytes))
-        books(arbiter.read(_.snapshot))
+      case List("books") => books(arbiter.read(_.snapshot))
       case _ => sys.error(s"unknown request: $words")
     }
     Source.stdin.getLines().foreach(line => println(s"answer ${answer(line.split(' ').toList)}"))
@@ -81,7 +80,7 @@ object LeaseServer extends Arbiter.Reclaimer {
         "context_mb" -> mib(snapshot.split.contextBytes),
         "stranger_mb" -> mib(snapshot.strangerBytes),
         "charges_mb" -> json(snapshot.workers.map(w => w.pid -> mib(w.chargeBytes))),
-        "readings" -> readings.get,
+        "readings" -> readings.get / 2,
         "recalls" -> snapshot.counters.recalls,
         "waiters" -> snapshot.waiters.size
       ))

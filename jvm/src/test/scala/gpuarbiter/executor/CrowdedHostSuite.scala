@@ -104,7 +104,7 @@ class CrowdedHostSuite extends TimedSuite {
       val heir = Tenant(dir, "heir", fail(_), "budget" -> "100%")
       assert(heir.reserve(Tenant.cards, justOne = false).isRight)
       heir.close()
-      assert(dir.toFile.list().isEmpty)
+      assert(dir.toFile.listFiles().forall(_.length == 0))
     }
   }
 }

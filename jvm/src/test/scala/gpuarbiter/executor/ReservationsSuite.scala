@@ -12,22 +12,23 @@ import gpuarbiter.conf.{Setting, Settings}
 import gpuarbiter.device.Gpu
 import gpuarbiter.executor.Tenant.{card, cards}
 import gpuarbiter.host.{NodeDir, TempFolder}
+import gpuarbiter.ledger.Standing
 
 class ReservationsSuite extends TimedSuite {
+  private val user = sys.props("user.name")
   private val one = cards.take(1)
 
   private def tenant(dir: Path, budget: String = "", id: String = "1") =
     Tenant(dir, id, fail(_), Seq("budget" -> budget).filter(_._2.nonEmpty): _*)
 
   private def take(reservations: Reservations, gpus: Seq[Gpu] = one): GpuBudget =
-    reservations.reserve(gpus, justOne = true).fold(fail(_), _.head)
+    reservations.reserve(gpus, justOne = true).fold(wait => fail(wait.why), _.head)
 
   private def refusal(reservations: Reservations, gpus: Seq[Gpu] = one): String =
-    reservations.reserve(gpus, justOne = false).fold(identity, shares => fail(s"It got $shares"))
+    reservations.reserve(gpus, justOne = false).fold(_.why, shares => fail(s"It got $shares"))
 
-  private def budgetsMb(dir: Path) = tenant(dir).peers().map(r => mib(r.budgetBytes)).sorted
-
-  private def resized(share: GpuBudget, mb: Long) = share.copy(split = share.split.copy(mb * MiB))
+  private def budgetsMb(dir: Path) =
+    new NodeDir(dir, fail(_)).others().map(r => mib(r.standing.budgetBytes)).filter(_ > 0).sorted
 
   test("executors spread by room") {
     TempFolder { dir =>
@@ -43,19 +44,38 @@ class ReservationsSuite extends TimedSuite {
       take(tenant(dir, "8000", id = "8"), busy)
       assert(
         refusal(tenant(dir, "50%"), busy).endsWith(
-          "Held by app-8 (job) executor 8 with 8000 MiB, app-7 (job) executor 7 with 4000 MiB, " +
+          s"Held by app-8 (job, user $user) executor 8 with 8000 MiB; " +
+            s"app-7 (job, user $user) executor 7 with 4000 MiB; " +
             "other processes with 1000 MiB."))
     }
   }
 
-  test("with no budget set, an executor takes what is left, unless no lease would fit") {
+  test("with no budget set, an executor reserves nothing, and is never refused") {
     TempFolder { dir =>
-      val first = tenant(dir, "15000")
-      take(first)
-      assert(refusal(tenant(dir)).contains("No lease would fit in the 1000 MiB that are left"))
-      first.close()
       take(tenant(dir, "25%"))
       assert(take(tenant(dir)).split.budgetBytes == 12000 * MiB)
+      take(tenant(dir, "75%"))
+      assert(take(tenant(dir)).split.budgetBytes == 0)
+      assert(dir.toFile.list().length == 2)
+    }
+  }
+
+  test("executors with no budget spread over the cards all the same") {
+    TempFolder { dir =>
+      assert(Seq.fill(4)(take(tenant(dir), cards)).flatMap(_.gpu.uuid).map(_.last).mkString == "abca")
+    }
+  }
+
+  test("executors that wait for room start in the order in which they came") {
+    TempFolder { dir =>
+      val holder = tenant(dir)
+      holder.publish(one.head, Standing(15000 * MiB, 0), 0)
+      val waiters = Seq.fill(4)(tenant(dir, "30%"))
+      waiters.foreach(refusal(_))
+      for (n <- 0 to 2) {
+        holder.publish(one.head, Standing((2 - n) * 4800 * MiB, 0), 0)
+        assert(waiters.drop(n).reverse.map(_.reserve(one, justOne = true).isRight).indexOf(true) == 3 - n)
+      }
     }
   }
 
@@ -86,29 +106,15 @@ class ReservationsSuite extends TimedSuite {
     }
   }
 
-  test("a budget grows only under the lock, and not into what a new peer took") {
-    TempFolder { dir =>
-      val growing = tenant(dir, "4000")
-      val share = take(growing)
-      val lock = new NodeDir(dir, fail(_)).lock(0).get
-      assert(!growing.update(resized(share, 6000)))
-      lock.close()
-      assert(growing.update(resized(share, 6000)))
-      take(tenant(dir, "8000"))
-      assert(!growing.update(resized(share, 16000)))
-      assert(budgetsMb(dir) == Seq(6000, 8000))
-    }
-  }
-
   test("a reservation that a cleaner deleted comes back, but not one that was closed") {
     TempFolder { dir =>
       val reservations = tenant(dir, "4000")
-      val share = take(reservations)
+      take(reservations)
       JavaUtils.deleteRecursively(dir.toFile)
-      reservations.update(share)
+      reservations.publish(one.head, Standing.firm(4000 * MiB, 1), 0)
       assert(budgetsMb(dir) == Seq(4000))
       reservations.close()
-      reservations.update(share)
+      reservations.publish(one.head, Standing.firm(4000 * MiB, 2), 0)
       assert(budgetsMb(dir).isEmpty)
     }
   }
@@ -118,7 +124,7 @@ class ReservationsSuite extends TimedSuite {
       take(tenant(dir, "25%"))
       val lock = new NodeDir(dir, fail(_)).lock(0).get
       val warnings = mutable.Buffer.empty[String]
-      val share = take(Tenant(dir, "2", warnings += _, "stallTimeout" -> "100ms"))
+      val share = take(Tenant(dir, "2", warnings += _, "stallTimeout" -> "100ms", "budget" -> "75%"))
       lock.close()
       assert(share.split.budgetBytes == 12000 * MiB)
       assert(warnings.size == 1 && warnings.head.contains("reserves without the lock"))
@@ -130,8 +136,8 @@ class ReservationsSuite extends TimedSuite {
       Files.createFile(dir)
       val warnings = mutable.Buffer.empty[String]
       val alone = Tenant(dir, "1", warnings += _)
-      val share = take(alone)
-      assert(share.split.budgetBytes == 16000 * MiB && alone.update(share))
+      assert(take(alone).split.budgetBytes == 16000 * MiB)
+      alone.publish(one.head, Standing(4000 * MiB, 0), 0)
       assert(warnings.size == 1 && warnings.head.contains(s"$dir is not a folder"))
     }
   }

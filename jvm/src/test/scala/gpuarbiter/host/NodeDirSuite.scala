@@ -11,6 +11,7 @@ import scala.collection.mutable
 import gpuarbiter.TimedSuite
 import gpuarbiter.budget.Sizes.MiB
 import gpuarbiter.device.Libc
+import gpuarbiter.ledger.Standing
 
 class NodeDirSuite extends TimedSuite {
   private val sampleText = new String(
@@ -24,8 +25,7 @@ class NodeDirSuite extends TimedSuite {
     "3",
     4121,
     "pid:[4026531836]",
-    7486 * MiB,
-    3787 * MiB,
+    Standing.firm(7486 * MiB, 3787 * MiB),
     1032 * MiB)
 
   private def quiet(path: Path) = new NodeDir(path, fail(_))
@@ -35,6 +35,8 @@ class NodeDirSuite extends TimedSuite {
     dir.lock(0).get.close()
     dir
   }
+
+  private def read(dir: NodeDir) = dir.others().map(_.copy(id = "", beat = 0))
 
   private def files(path: Path) = path.toFile.listFiles().map(_.toPath).toSet
 
@@ -48,6 +50,24 @@ class NodeDirSuite extends TimedSuite {
     assert(Reservation.decode(sampleText.replace("{", """{"more":1,""").getBytes(UTF_8)) == sample)
   }
 
+  test("a budget that follows use is written and read in optional fields") {
+    val stuck = Some(Standing.Stuck(13, 14, Some(15), 17))
+    val standing = Standing(900, 200, 3, 4, 5, 6, 11, 7, 8, 9, 10, midway = true, busy = true, 12, stuck)
+    val following = sample.copy(standing = standing, user = "etl", beat = 16)
+    assert(Reservation.decode(following.encode) == following)
+  }
+
+  test("a reservation that is replaced all the time is never missed") {
+    TempFolder { path =>
+      val (owner, reader) = (opened(path), quiet(path))
+      owner.publish(sample)
+      val writer = new Thread(() => (1L to 5000).foreach(n => owner.publish(sample.copy(strangerBytes = n))))
+      writer.start()
+      while (writer.isAlive) assert(reader.others().size == 1)
+      assert(read(reader) == Seq(sample.copy(strangerBytes = 5000)))
+    }
+  }
+
   test("any application name fits in a file, and cannot forge a line of a log") {
     val name = Reservation.decode(sample.copy(applicationName = "\n\u20ac" * 9000).encode)
     assert(name.applicationName == " \u20ac" * 50)
@@ -57,11 +77,11 @@ class NodeDirSuite extends TimedSuite {
     TempFolder { path =>
       val (owner, peer) = (opened(path), quiet(path))
       owner.publish(sample)
-      assert(owner.peers(sweep = true).isEmpty)
-      assert(Seq.fill(3)(peer.peers(sweep = true)) == Seq.fill(3)(Seq(sample)))
-      owner.publish(sample.copy(budgetBytes = 9000 * MiB))
-      assert(peer.peers().map(_.budgetBytes) == Seq(9000 * MiB))
-      owner.release()
+      assert(read(owner).isEmpty)
+      assert(Seq.fill(3)(read(peer)) == Seq.fill(3)(Seq(sample)))
+      owner.publish(sample.copy(standing = Standing.firm(9000 * MiB, 0)))
+      assert(read(peer).map(_.standing.budgetBytes) == Seq(9000 * MiB))
+      owner.release(_ => true)
       assert(files(path).isEmpty)
     }
   }
@@ -81,8 +101,7 @@ class NodeDirSuite extends TimedSuite {
       val dir = opened(path)
       write(newName(path), sampleText)
       write(path.resolve(s"${UUID.randomUUID}.tmp"), sampleText.take(20))
-      assert(dir.peers().isEmpty && files(path).size == 2)
-      assert(dir.peers(sweep = true).isEmpty && files(path).isEmpty)
+      assert(read(dir).isEmpty && files(path).isEmpty)
     }
   }
 
@@ -128,7 +147,7 @@ class NodeDirSuite extends TimedSuite {
       val bad = make(path)
       val warnings = mutable.Buffer.empty[String]
       val dir = new NodeDir(path, warnings += _)
-      assert(Seq.fill(2)(dir.peers(sweep = true)) == Seq.fill(2)(Seq(sample)))
+      assert(Seq.fill(2)(read(dir)) == Seq.fill(2)(Seq(sample)))
       assert(warnings.size == 1)
       assert(warnings.head.contains(why) && warnings.head.contains(bad.getFileName.toString))
       assert(Files.exists(bad, NOFOLLOW_LINKS))
@@ -140,7 +159,7 @@ class NodeDirSuite extends TimedSuite {
       opened(path).publish(sample)
       (1 to 200).foreach(n => write(path.resolve(s"$n"), ""))
       var warnings = 0
-      assert(new NodeDir(path, _ => warnings += 1).peers() == Seq(sample))
+      assert(read(new NodeDir(path, _ => warnings += 1)) == Seq(sample))
       assert(warnings == 10)
     }
   }

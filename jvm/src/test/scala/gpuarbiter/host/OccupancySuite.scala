@@ -2,6 +2,7 @@ package gpuarbiter.host
 
 import gpuarbiter.TimedSuite
 import gpuarbiter.budget.CardMemory
+import gpuarbiter.ledger.Standing
 
 class OccupancySuite extends TimedSuite {
   private val parent = Processes.lineage(Processes.own)(1)
@@ -9,7 +10,7 @@ class OccupancySuite extends TimedSuite {
 
   /** This JVM stands for a worker of the peer. */
   private val peer =
-    Reservation("GPU-a", "app", "", "1", parent, Processes.namespace, 5000, 1000, 0)
+    Reservation("GPU-a", "app", "", "1", parent, Processes.namespace, Standing.firm(5000, 1000), 0)
 
   private def strangers(peer: Reservation, used: Long, listed: Map[Int, Long], last: Long = 0) =
     Occupancy(

@@ -251,13 +251,12 @@ class ReadingsSuite extends TimedSuite {
         List("Python workers use the GPU with no lease in stage 7 "))
   }
 
-  test("the budget grows by what strangers give up, once that is reserved") {
+  test("with no budget set, the limit is the card less firm neighbours and the first strangers") {
     val split = Split(9000 * MiB, 0, 600 * MiB, JvmUse.Absent, 0)
-    val ledger = new Ledger(split, "here", 1000, 1000 * MiB, 9800 * MiB)
-    val card = CardMemory(10000 * MiB, 0, 10000 * MiB)
-    ledger.handle(Event.CardRead(Reading(0, card, None)), 0)
-    assert(ledger.booking.split.budgetBytes == 9800 * MiB && ledger.snapshot.split == split)
-    ledger.handle(Event.Reserved(9800 * MiB), 0)
-    assert(ledger.snapshot.split.budgetBytes == 9800 * MiB)
+    val ledger = new Ledger(split, "here", 1000, 1000 * MiB, Some(SharedCard("a", 10000 * MiB)))
+    ledger.handle(Event.Met(Seq(Neighbour("b", "b", Standing.firm(2000 * MiB, 0), 0))), 0)
+    assert(ledger.snapshot.split.budgetBytes == 7000 * MiB)
+    ledger.handle(Event.CardRead(Reading(0, CardMemory(10000 * MiB, 0, 10000 * MiB), None)), 0)
+    assert(ledger.snapshot.split.budgetBytes == 8000 * MiB)
   }
 }

@@ -116,7 +116,7 @@ private[changes] final class Charges(
 
   def read(reading: Reading): Unit = {
     val beforeBytes = chargeBytes
-    state.reading = Some(reading)
+    state.reading = Some(reading.copy(neighbours = state.neighbourUse(reading)))
     state.readable = true
     enrol(reading.listed.fold(Set.empty[Int])(_.workers.keySet))
     for ((pid, answer) <- reading.capped; a <- state.accounts.get(pid) if a.phase != Gone)

@@ -1,7 +1,6 @@
 package gpuarbiter.ledger.changes
 
-import gpuarbiter.budget.Sizes.{MiB, wholeMiB}
-import gpuarbiter.ledger.{Ask, Counters, Decision, LeaseStats, Library, Refusal, Size, Usage}
+import gpuarbiter.ledger.{Ask, Counters, Decision, LeaseStats, Refusal, Usage}
 import gpuarbiter.ledger.Timing._
 import gpuarbiter.ledger.policy.Situation
 import gpuarbiter.ledger.reporting.Outbox
@@ -53,7 +52,7 @@ private[changes] final class Requests(
     import r.{account => a, task}
     import s.needs
     val demand = needs.demand(r)
-    val spareBytes = spare(r, s)
+    val spareBytes = needs.spareBytes(r)
     val overdraft =
       needs.goesByCard(r) && needs.paddedBytes(r) - a.chargeBytes > s.capacity.freeBytes
     if (overdraft && needs.surplusBytes(r) < state.split.headroomBytes) {
@@ -73,26 +72,6 @@ private[changes] final class Requests(
     learning.learn(task)(identity)
     outbox.decide(
       Decision.Grant(a.pid, r.ask.id, bytes, demand.besideBytes - withheldBytes, spareBytes))
-  }
-
-  /**
-   * What a growing lease gets on top, if that is free, so that it seldom has to ask. While nobody has
-   * had to wait it is half as much again, or enough for its cache. A recall takes back what is unused.
-   */
-  private def spare(r: Request, s: Situation): Long = {
-    import s.needs
-    val calm = s.capacity.waiting.size == 1 && state.elapsedMs(state.waitedMs) >= TurnMs &&
-      !needs.goesByCard(r)
-    val bytes = r.account.grantBytes + needs.sizing(r).bare.leaseBytes
-    val aheadBytes = r.account.grantBytes + needs.demand(r).leaseBytes - bytes
-    val wantedBytes = r.size match {
-      case Size.Auto(Library.Capped, moreBytes) if !r.ask.optional && !state.rapidsWantsMemory =>
-        val calmBytes = if (calm) (bytes / 2).max(r.account.heldBytes - bytes) else 0
-        calmBytes.max(Requests.LeastStepBytes - moreBytes) - aheadBytes
-      case _ => 0
-    }
-    // The card can round small allocations up to twice their size.
-    wholeMiB(wantedBytes.min(needs.surplusBytes(r) / (if (needs.goesByCard(r)) 2 else 1))).max(0)
   }
 
   def refuse(r: Request, refusal: Refusal, message: String): Unit = {
@@ -128,8 +107,4 @@ private[changes] final class Requests(
     val taskless = if (r.ask.outlives) Staying else Idle
     charges.enter(r.account, if (r.task.ended) taskless else Running(r.task))
   }
-}
-
-private object Requests {
-  private val LeastStepBytes = 64 * MiB
 }

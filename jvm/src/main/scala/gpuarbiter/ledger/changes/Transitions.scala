@@ -21,6 +21,7 @@ private[ledger] final class Transitions(
   private val requests = new Requests(state, outbox, situation, charges, learning)
   private val tasks = new Tasks(state, outbox, situation, charges, requests, learning)
   val lending = new Lending(state, outbox)
+  val sharing = new Sharing(state)
 
   def record(event: Event, nowMs: Long): Unit = {
     lending.countWaits(nowMs - state.nowMs)
@@ -60,7 +61,7 @@ private[ledger] final class Transitions(
         }
       case CardRead(reading) => if (reading.beganMs >= state.readMs) read(reading)
       case ReadingsEnded => charges.endReadings()
-      case Reserved(budgetBytes) => state.split = state.split.copy(budgetBytes = budgetBytes)
+      case Met(neighbours) => sharing.hear(neighbours)
       case BlockedElsewhere(taskIds) => state.blockedElsewhere = taskIds
       case event: FromRapids => lending.record(event)
       case Tick =>
@@ -70,7 +71,9 @@ private[ledger] final class Transitions(
   }
 
   def carryOut(action: Action, s: Situation): Unit = action match {
-    case Action.Grant(r) => requests.grant(r, s)
+    case Action.Grant(r) =>
+      sharing.serve(r, s)
+      requests.grant(r, s)
     case Action.Refuse(r, refusal, message) => requests.refuse(r, refusal, message)
     case Action.Recall(recalls) =>
       for (recall <- recalls) {
@@ -91,6 +94,7 @@ private[ledger] final class Transitions(
 
   private def read(reading: Reading): Unit = {
     charges.read(reading)
+    sharing.resize()
     learning.fromFullCard()
   }
 

@@ -25,6 +25,7 @@ private[ledger] final class HiddenPids(state: LedgerState, reading: Reading) {
   private val movingBytes =
     workers.filter(w => w.leasing && !w.blocked).map(capped(_).leastBytes).sum
   private val pool = reading.poolUse(split)
+  private val neighbours = Bounds.sum(state.neighbourUse(reading).values)
   private val contextBytes = workers.map(_.contextBytes).sum
 
   private val overdue = gone.filter(Attribution.overdue(_, reading))
@@ -33,24 +34,28 @@ private[ledger] final class HiddenPids(state: LedgerState, reading: Reading) {
     // A context may be far smaller than its charge, so only what has shown is sure to be in use.
     val stillBytes = allCapped.leastBytes - movingBytes
     val sureBytes =
-      reading.peers.leastBytes + pool.leastBytes + state.shownContexts.bytes + stillBytes
+      state.neighbourUsedBytes(reading) + pool.leastBytes + state.shownContexts.bytes + stillBytes
     // What an exited worker was only suspected of is still there, so it was a stranger's.
     val returnedBytes = overdue.map(w => w.unreadBytes.min(w.metered.guess.overBytes)).sum
     (state.strangerBytes + returnedBytes).min(usedBytes - sureBytes).max(0)
   }
 
-  private val oursBytes = usedBytes - strangerBytes - reading.peers.mostBytes
+  private val oursBytes = usedBytes - strangerBytes - neighbours.mostBytes
 
   private val unexplained = {
     val contexts = Bounds(workers.filterNot(contextPending).map(_.contextBytes).sum, contextBytes)
     (allCapped + contexts).restOf(oursBytes - pool.mostBytes - split.jvmBesidePoolBytes)
   }
 
-  private val untrackedBytes =
-    if (unexplained.mostBytes > state.noiseBytes) unexplained.mostBytes else 0
+  private def significant(bytes: Long) = if (bytes > state.noiseBytes) bytes else 0
+
+  private val untrackedBytes = significant(unexplained.mostBytes)
 
   def attribution: Attribution = {
-    val (left, goneBytes) = Attribution.toGone(gone, reading, untrackedBytes)
+    // A dead worker's memory must not pass for the unused part of a neighbour's budget.
+    val unusedBytes = neighbours.mostBytes - state.neighbourUsedBytes(reading)
+    val (left, _) = Attribution.toGone(gone, reading, significant(unexplained.mostBytes + unusedBytes))
+    val (_, goneBytes) = Attribution.toGone(gone, reading, untrackedBytes)
     val (parts, strayBytes) =
       distribute(untrackedBytes - goneBytes, unexplained.leastBytes - goneBytes)
 

@@ -23,7 +23,7 @@ private[policy] final class Claims(needs: Needs, r: Request) {
     // Code that has yet to find the card full may count on the margins, and on RAPIDS's share.
     val marginBytes =
       if (needs.pressing(r)) -state.rapidsShareBytes else capacity.card.fold(0L)(_.marginBytes)
-    val roomBytes = state.capacityBytes + marginBytes - lastingBytes(capacity.accounts)
+    val roomBytes = state.planBytes + marginBytes - lastingBytes(capacity.accounts)
     val groups = (capacity.groups.filter(_.committed) ++ granted.map(capacity.groupOf)).distinct
     val debts = groups.flatMap { g =>
       val extraBytes = granted.filter(g.requests.contains).fold(0L)(needs.extraBytes).max(0)

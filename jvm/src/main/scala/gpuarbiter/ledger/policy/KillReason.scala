@@ -56,7 +56,8 @@ private[ledger] object KillReason {
         "Deadlock",
         job = "nested leases",
         "It is the youngest holder that can run again in a deadlock among tasks, and some " +
-          "request in that deadlock is pressing."
+          "request in that deadlock is pressing. Of several executors in one deadlock, the one " +
+          "whose victim has been restarted least, or else holds least, kills it, after 500 ms."
       ) {
     def told(wording: Wording): String = wording.preemption
 
@@ -163,7 +164,7 @@ private[ledger] object KillReason {
           fault.ranOut && a.inheritedBytes > state.noiseBytes
         }
         val beside = rivals || inherited || others.exists(_.contextMs.isDefined) ||
-          state.shortfallBytes + state.split.jvmPoolBytes > 0
+          state.shortfallBytes + state.neighbourBytes + state.split.jvmPoolBytes > 0
         // Where pids are hidden, workers with no lease pass for strangers, whom it does not outwait.
         val hadCard = task.alone && !(state.pidsHidden && state.shortfallBytes > 0)
         val first = !state.profile(task).earlier(task.info).exists(_.marks(Mark.Failed))

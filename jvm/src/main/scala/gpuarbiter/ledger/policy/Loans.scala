@@ -29,7 +29,10 @@ private[ledger] final class Loans(s: Situation) {
       Some(state.nowMs + Loans.RestFactor * state.timing.quietMs)
     else None
 
-  def wantedBytes: Long =
+  /** RAPIDS gets memory back only once the executor has booked it. */
+  def wantedBytes: Long = neededBytes.max(s.standings.unbookedLoanBytes)
+
+  def neededBytes: Long =
     if (loan.ended) inUseBytes.max(split.lendableBytes).min(loan.lentBytes)
     else {
       val resting = loan.rests(state.nowMs)
@@ -38,11 +41,20 @@ private[ledger] final class Loans(s: Situation) {
         queue.next.fold(0L)(_ => if (resting) loan.lentBytes else loan.order.bytes)
       val requestBytes =
         queue.borrower.filterNot(_ => resting).map(chargedBytes + s.needs.borrowBytes(_))
-      val bytes = inUseBytes.max(keptBytes).max(requestBytes.getOrElse(0))
+      val bytes = inUseBytes.max(keptBytes).max(requestBytes.getOrElse(0)).max(if (resting) 0 else neighbourBytes)
       if (loan.shortages.nonEmpty) roundUp(bytes, MiB)
       else if (bytes > loan.order.bytes) roundUp(bytes)
       else roundUp(bytes).min(loan.order.bytes)
     }
+
+  /** Busy neighbours keep what they have borrowed between their leases, unless RAPIDS misses it. */
+  private def neighbourBytes: Long = {
+    import state.tenancy.neighbours
+    val wanting = if (state.rapidsWantsMemory) s.line.ahead else neighbours.wanting
+    val keeps = neighbours.all.exists(_.standing.busy) && !state.rapidsWantsMemory
+    val lackBytes = split.lendableBytes + capacity.chargeBytes - s.line.leftBytes(wanting)
+    if (state.shared.isEmpty) 0 else lackBytes.max(if (keeps) loan.order.bytes else 0)
+  }
 
   /** Steps spare RAPIDS a synchronize for each small change, but never take it below a floor. */
   private def roundUp(bytes: Long, stepBytes: Long = Loans.StepBytes): Long = {
@@ -52,7 +64,7 @@ private[ledger] final class Loans(s: Situation) {
     (steppedBytes :: split.lendableBytes :: marks.filter(_ >= bytes)).min
   }
 
-  lazy val holdersStuck: Boolean = waits.holdAll(waits.onAnything)
+  lazy val holdersStuck: Boolean = waits.holdAll(waits.onAnything) && !state.neighboursMayFree
 
   /** RAPIDS waits for as long as some of the loan can come back without it. */
   def advice: Decision.AwaitLoan = {
@@ -64,7 +76,7 @@ private[ledger] final class Loans(s: Situation) {
     // Another executor's dying worker passes for a new stranger until its memory has returned.
     val settling = state.elapsedMs(state.strangersGrewMs).max(state.rapidsShortMs) < Timing.SettleMs
     val returning = attempting || queue.next.isDefined || capacity.unreadBytes > 0 || settling
-    val stalled = state.rapidsShortMs.min(state.elapsedMs(state.progressMs)) >= state.stallTimeoutMs
+    val stalled = state.rapidsShortMs.min(state.elapsedMs(state.anyProgressMs)) >= state.stallTimeoutMs
     Decision.AwaitLoan(
       !long || returning || !holdersStuck && !stalled,
       inPython.flatMap(_.tasks).map(_.info.id).toSet)

@@ -25,15 +25,22 @@ private[ledger] final class Queue(s: Situation) {
   val requests: List[Request] = midway ::: dueNow ::: notDue
 
   /** The first that is due, and that other workers' memory could make room for. */
-  lazy val head: Option[Request] = (midway ::: dueNow).find { r =>
+  lazy val head: Option[Request] = (midway ::: dueNow).find(reachable)
+
+  def reachable(r: Request): Boolean =
     needs.leastBytes(r) <= needs.reachBytes(r) && needs.leftoverInTheWay(r).isEmpty
-  }
+
+  def heldByWaivable(r: Request): Boolean =
+    s.policy.waiting.exists(rule => rule.kind == Waivable && rule.holds(s, r))
 
   /** The request to grant: at once, or when the `Brief` rule that holds it has let go. */
   lazy val next: Option[Request] = requests.find(heldBy(_).forall(_.kind == Brief))
 
   /** The request to borrow for. Others may pass it with what has been lent so far. */
   lazy val borrower: Option[Request] = requests.find(heldBy(_).contains(Loan))
+
+  /** The same, if it waits only to be booked. */
+  def toBook: Option[Request] = next.filter(heldBy(_).contains(Booking))
 
   def granted: Option[Request] = next.filter(heldBy(_).isEmpty)
 
@@ -58,14 +65,16 @@ private[ledger] final class Queue(s: Situation) {
   /**
    * At a standstill the `Waivable` rules are waived for the first request that one of them holds.
    * While the pool may yet lend to a borrower, none is excused. Once it has refused, only a warm
-   * request that needs no more of the loan is.
+   * request that needs no more of the loan is. Nor is a cold one while the executor is in the line.
    */
   private lazy val excused: Option[Request] = {
     val granting = requests.exists(byAllRules(_).forall(_.kind == Brief))
     val borrowing = requests.exists(byAllRules(_).contains(Loan))
     if (granting || borrowing && !state.loan.refused || !s.waits.standstill) None
     else {
-      def helps(r: Request) = !borrowing || !s.cold(r) && !needs.awaitsLoan(r)
+      val inLine = state.tenancy.ticket > 0 && state.neighbourBytes > 0
+      def helps(r: Request) =
+        if (s.cold(r)) !borrowing && !inLine else !borrowing || !needs.awaitsLoan(r)
       requests.find(r => byAllRules(r).exists(_.kind == Waivable) && helps(r))
     }
   }

@@ -25,16 +25,19 @@ private[policy] final class Recalls(s: Situation) {
   /**
    * How long a block that has ended keeps its grant and caches, in case another follows. With no
    * head that is 250 ms, which reaches from task to task. Against a head that is no larger it is
-   * 20 ms, for up to 5 s. It is nothing against a larger head, the worker's own task or RAPIDS.
+   * 20 ms, for up to 5 s. It is nothing against a larger head, the worker's own task, RAPIDS or
+   * an executor that is ahead in the line.
    */
   private def lingerMs(a: Account): Long =
-    if (state.rapidsWantsMemory || waiting.exists(r => a.task.contains(r.task))) 0
+    if (state.rapidsWantsMemory || s.line.squeezed || waiting.exists(r => a.task.contains(r.task))) 0
     else {
       s.queue.head.fold(GraceMs) { head =>
         val inTurn = a.task.isDefined && state.elapsedMs(head.sinceMs.max(a.grantedMs)) < TurnMs
         if (inTurn && s.needs.leastBytes(head) <= a.chargeBytes) LingerMs else 0
       }
     }
+
+  private def longWait = waiting.exists(r => state.lasted(r.sinceMs)) || state.neighbourWants
 
   /**
    * When an automatic lease gives way. One for a measured library, a barrier task or a task that is
@@ -50,8 +53,7 @@ private[policy] final class Recalls(s: Situation) {
       }
       val givesWay = kinWaits || !held.measured && !task.barrier && !task.alone
       // Ranks spin, so they never look idle.
-      val idle = task.barrier ||
-        state.lasted(a.activeMs) && (kinWaits || waiting.exists(r => state.lasted(r.sinceMs)))
+      val idle = task.barrier || state.lasted(a.activeMs) && (kinWaits || longWait)
       val justGranted = state.elapsedMs(a.grantedMs) < GraceMs
       if (!justGranted && (givesWay && idle || a.task.isEmpty)) Release.Now
       else if (givesWay) Release.AtRest

@@ -4,7 +4,7 @@ import gpuarbiter.ledger.Refusal
 import gpuarbiter.ledger.Timing.{GraceMs, IdleMs}
 import gpuarbiter.ledger.state.{Account, Mark}
 
-/** A way to get memory back that kills no task. It is tried only while a request or RAPIDS waits. */
+/** A way to get memory back that kills no task. It is tried only while somebody waits. */
 private[ledger] sealed abstract class ReclaimStep(name: String, job: String, sentence: String)
     extends Entry(name, job, sentence) {
   def action(s: Situation): Option[Action]
@@ -17,6 +17,7 @@ private[ledger] object ReclaimStep {
     RetireSurplus,
     RetireIdle,
     RetireForRapids,
+    RetireForNeighbour,
     DropMargins,
     TellCodeThatAdapts,
     MakeDoWithLoan)
@@ -91,6 +92,25 @@ private[ledger] object ReclaimStep {
         idle.leaving.isEmpty && state.rapidsWantsMemory &&
         !capacity.accounts.exists(recallPending) &&
         (state.rapidsShortMs >= GraceMs || capacity.freeBytes < state.rapidsShareBytes)
+      }
+    }
+  }
+
+  object RetireForNeighbour
+      extends ReclaimStep(
+        "Retire for a neighbour",
+        job = "a model beside an idle notebook's",
+        "Once a neighbour has been in the line for 1 s, workers that hold what it wants and " +
+          "have been idle for 500 ms are retired one at a time. If contexts and models keep " +
+          "out one that is ahead, a worker is retired as soon as its task ends."
+      ) {
+    def action(s: Situation): Option[Action] = {
+      import s.{idle, line, state}
+      if (!state.neighbourWants || !state.tenancy.wantedMs.exists(state.lasted)) None
+      else {
+        idle
+          .retire(idleMs = 0)(line.residentExcessBytes > idle.leavingBytes)
+          .orElse(idle.retire(IdleMs)(idle.leaving.isEmpty && line.holdsWanted))
       }
     }
   }

@@ -21,8 +21,10 @@ private[ledger] final class Situation(
   lazy val waits = new Waits(needs)
   private[policy] lazy val idle = new IdleWorkers(this)
   lazy val loans = new Loans(this)
+  lazy val line = new Line(this)
+  lazy val standings = new Standings(this)
 
-  /** A request waits for more than a reading or the pool's answer. */
+  /** A request waits for more than a reading, its booking or the pool's answer. */
   lazy val conflict: Boolean = {
     val loanDue =
       queue.borrower.isDefined && !state.loan.refused && !state.loan.rests(state.nowMs)
@@ -38,7 +40,7 @@ private[ledger] final class Situation(
 
   /** Gets memory back in the cheapest way that is open. If there is none, a deadlock fails a request. */
   def remedy: Option[Action] =
-    if (!conflict && !state.rapidsWantsMemory) None
+    if (!conflict && !state.rapidsWantsMemory && !state.neighbourWants) None
     else {
       first(policy.reclaim)(_.action(this))
         .orElse(first(policy.kills)(_.whileWaiting(this)))

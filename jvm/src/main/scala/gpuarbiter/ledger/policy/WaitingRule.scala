@@ -30,6 +30,7 @@ private[ledger] object WaitingRule {
 
   lazy val all: List[WaitingRule] = List(
     Room,
+    Line,
     RapidsIsShort,
     UnleasedRival,
     EmptyCard,
@@ -39,7 +40,8 @@ private[ledger] object WaitingRule {
     Banker,
     Loan,
     FirstContexts,
-    Reading)
+    Reading,
+    Booking)
 
   object Room
       extends WaitingRule(
@@ -53,7 +55,23 @@ private[ledger] object WaitingRule {
     def obstacle(s: Situation, r: Request): Obstacle =
       if (s.needs.leastBytes(r) > s.state.pythonBytes) Obstacle.OwnThread
       else if (s.needs.keptOutByOutsiders(r)) Obstacle.outsiders(s.capacity)
+      else if (s.needs.extraBytes(r) <= s.capacity.freeBytes + s.state.neighbourBytes)
+        Obstacle.neighbour(s.state, _.returnableBytes)
       else Obstacle.Holders
+  }
+
+  object Line
+      extends WaitingRule(
+        "The line",
+        Firm,
+        job = "a small application beside a large one",
+        "It is not midway, and would take what an executor with an earlier ticket waits for. " +
+          "A warm one goes on if this executor's contexts and models alone are in the way, so " +
+          "that its task ends and its worker can be retired. Any goes on while the pool cannot lend."
+      ) {
+    def holds(s: Situation, r: Request): Boolean = s.line.holds(r)
+
+    def obstacle(s: Situation, r: Request): Obstacle = Obstacle.line(s.line.ahead.head)
   }
 
   object RapidsIsShort
@@ -229,5 +247,18 @@ private[ledger] object WaitingRule {
       (if (s.needs.goesByCard(r)) !s.state.readSince(r) else s.needs.leftoversUnread(r))
 
     def obstacle(s: Situation, r: Request): Obstacle = Obstacle.Reading
+  }
+
+  object Booking
+      extends WaitingRule(
+        "Booking",
+        Brief,
+        job = "two applications that start together",
+        "The executor has yet to publish a budget that includes it, and then read its " +
+          "neighbours' again."
+      ) {
+    def holds(s: Situation, r: Request): Boolean = s.standings.unbooked(r)
+
+    def obstacle(s: Situation, r: Request): Obstacle = Obstacle.Booking
   }
 }

@@ -25,7 +25,8 @@ private[ledger] final class Waits(needs: Needs) {
   }
 
   /** Every holder is stuck, though no deadlock explains it: only the waiting rules are in the way. */
-  def standstill: Boolean = holdAll(onLeases) && deadlocked(onLeases, 0).isEmpty
+  def standstill: Boolean = holdAll(onLeases) && deadlocked(onLeases, 0).isEmpty &&
+    !(state.tenancy.ticket > 0 && state.neighboursMayFree)
 
   /** Whether `groups` have all the memory, apart from workers that will not be retired. */
   def holdAll(groups: List[Group]): Boolean = {

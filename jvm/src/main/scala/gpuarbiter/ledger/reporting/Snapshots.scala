@@ -14,12 +14,13 @@ private[ledger] object Snapshots {
     }
     Snapshot(
       state.split,
-      strangerBytes = state.shortfallBytes - state.jvmShortfallBytes,
+      strangerBytes = state.strangerShortfallBytes,
       workers = capacity.accounts.filter(a => a.phase != Phase.Gone || a.totalBytes > 0).map(row),
       waiters = waiters,
       counters = counters,
       jvmExtraBytes = state.jvmShortfallBytes,
-      lentBytes = state.loan.lentBytes
+      lentBytes = state.loan.lentBytes,
+      neighbourBytes = state.neighbourBytes + state.neighbourShortfallBytes
     )
   }
 

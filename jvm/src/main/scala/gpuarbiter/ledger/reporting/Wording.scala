@@ -219,9 +219,10 @@ private[ledger] final class Wording(needs: Needs, place: String) {
       "the RAPIDS pool" -> state.unlentBytes,
       "the executor's JVM" -> state.jvmShortfallBytes,
       (if (state.pidsHidden) "unlisted processes"
-       else "other processes") -> (state.shortfallBytes - state.jvmShortfallBytes)
+       else "other processes") -> state.strangerShortfallBytes
     )
-    val all = top.map(holder) ++ others.collect {
+    val neighbours = state.tenancy.neighbours.all.filter(_.standing.budgetBytes > 0)
+    val all = top.map(holder) ++ neighbours.sortBy(-_.standing.budgetBytes).take(3).map(_.describe) ++ others.collect {
       case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB"
     }
     val freeBytes = capacity.lentFreeBytes - capacity.unreadBytes

@@ -27,7 +27,7 @@ private[ledger] final class Capacity(val state: LedgerState) {
   val unreadBytes: Long = accounts.map(_.unreadBytes).sum
 
   /** What is free once the next reading has borne out workers' reports and exits. */
-  val freeBytes: Long = state.capacityBytes - chargeBytes
+  val freeBytes: Long = state.capacityBytes - state.neighbourBytes - chargeBytes
 
   /** The part of that which needs no further loan from RAPIDS. */
   def lentFreeBytes: Long = freeBytes - state.unlentBytes
@@ -104,7 +104,7 @@ private[ledger] final class Capacity(val state: LedgerState) {
   def tooManyContexts(r: Request, joining: Int): Boolean = {
     val profile = state.profile(r.task)
     val leaseBytes = if (r.automatic) profile.meanBytes else profile.smallestBytes
-    val roomBytes = state.capacityBytes - state.rapidsShareBytes
+    val roomBytes = state.planBytes - state.rapidsShareBytes
     val contexts = accounts.count(_.warm) + joining
     val fitting = roomBytes.toDouble / (leaseBytes + r.account.contextBytes).max(1)
     leaseBytes > 0 && {
@@ -123,6 +123,6 @@ private[ledger] final class Capacity(val state: LedgerState) {
       else a.contextBytes + a.heldBytes + a.untrackedBytes
     }
     state.capacityBytes - state.rapidsKeepsBytes(_.besideAllBytes) - othersBytes.sum -
-      account.contextBytes - account.untrackedBytes
+      state.neighbourBytes - account.contextBytes - account.untrackedBytes
   }
 }

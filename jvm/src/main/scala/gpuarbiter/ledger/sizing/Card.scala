@@ -7,14 +7,18 @@ import gpuarbiter.ledger.state._
 /**
  * What the card itself has for an automatic request, by one reading and with no margins.
  *
- * room = free - promised - granted. Memory is *promised* to leases with a size, to other executors'
- * budgets and to the JVM, and *granted* to other automatic leases. The card shows both as
- * free until they are used.
+ * room = free - promised - granted. Memory is *promised* to leases with a size, to budgets that are
+ * set and to JVMs, and *granted* to other automatic leases, in this executor or another. The card
+ * shows both as free until they are used.
  */
 private[ledger] final class Card(state: LedgerState, reading: Reading) {
   import state.split
 
   private val accounts = state.accounts.values.filter(_.phase != Phase.Gone).toList
+  private val neighbours = {
+    lazy val use = state.neighbourUse(reading)
+    state.tenancy.neighbours.all.map(n => n.standing -> use(n.id))
+  }
 
   /** A library that nothing caps could take what is promised, so it keeps to the ledger's sums. */
   def judges(r: Request): Boolean = r.size match {
@@ -38,7 +42,7 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
     val unusedBytes = capBytes - shownHeldBytes(r.account) - r.moreBytes
     val ownBytes =
       needBytes(r) + (if (unusedBytes > MiB) unusedBytes else 0) + missingBytes(r.account, demand)
-    val othersBytes = accounts.filter(_ != r.account).map(grantedBytes(_, r)).sum
+    val othersBytes = accounts.filter(_ != r.account).map(grantedBytes(_, r)).sum + grantedNextDoorBytes
     if (ownBytes == 0) lacksBytes(r) else ownBytes + othersBytes - roomBytes(r)
   }
 
@@ -60,13 +64,46 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
         contextBytes + shownHeldBytes(a) + a.untrackedBytes - a.doubtBytes
       }
     }
+    leases.map(_.max(0)).sum + unusedJvmBytes + promisedNextDoorBytes
+  }
+
+  /** What the JVM has yet to use of its pool, and of what is set aside for it. */
+  def unusedJvmBytes: Long = {
     val jvmBytes = reading.listed.fold(0L)(_.jvmBytes - split.jvmContextBytes)
     val poolBytes = if (split.pooled) reading.poolUse(split).leastBytes else jvmBytes.max(0)
+    (split.jvmPoolBytes - state.loan.lentBytes - poolBytes).max(0) +
+      (split.setAsideBytes - (jvmBytes - poolBytes).max(0)).max(0)
+  }
+
+  /** What the executor has on the card. Where pids are hidden, it is only what is sure to be there. */
+  def usedBytes: Long = reading.listed.fold {
+    state.shownContexts.bytes + reading.poolUse(split).leastBytes + accounts.map(shownHeldBytes).sum
+  }(listed => listed.jvmBytes + listed.workers.values.map(_.bytes).sum)
+
+  /** The part of the charges that is neither on the card nor a worker's to take without asking. */
+  def estimatedBytes: Long = state.accounts.values.map { a =>
+    val expectedBytes = a.lease.filter(_ => a.leasing).fold(0L)(_.demand.expectedBytes)
+    val full = promisedBytes > 0 || a.leasing && !a.automatic
+    val mostBytes = (if (full) a.contextBytes else contextBytes) + a.capBytes.max(a.heldBytes) +
+      a.untrackedBytes.max(expectedBytes)
+    a.unreadBytes + (if (a.leasing && !a.automatic) 0 else (a.chargeBytes - mostBytes).max(0))
+  }.sum
+
+  /** Beside a budget that is set, all the rest of the card counts as promised. */
+  private lazy val promisedNextDoorBytes = {
     val beyondBudgetBytes = reading.card.usableBytes - state.limitBytes - state.strangerBytes
-    val peerBytes = reading.peerBytes.max(beyondBudgetBytes) - reading.peers.leastBytes
-    val unusedPoolBytes = split.jvmPoolBytes - state.loan.lentBytes - poolBytes
-    val asideBytes = split.setAsideBytes - (jvmBytes - poolBytes).max(0)
-    (unusedPoolBytes :: asideBytes :: peerBytes :: leases).map(_.max(0)).sum
+    neighbours
+      .map { case (n, use) => n.promisedBytes.min(n.mostBytes - use.leastBytes).max(0) }
+      .sum
+      .max(beyondBudgetBytes - neighbours.map(_._2.leastBytes).sum)
+  }
+
+  /** Where a neighbour's pids are hidden it is taken at its word, unless a promise is at stake. */
+  private lazy val grantedNextDoorBytes = {
+    val unused = neighbours.map { case (n, use) =>
+      (n.mostBytes - (if (promisedBytes > 0) use.leastBytes else use.nearest(n.usedBytes))).max(0)
+    }
+    (unused.sum - promisedNextDoorBytes).max(0)
   }
 
   /**
@@ -84,7 +121,7 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
     reading.card.freeBytes + evictableBytes - promisedBytes + pendingBytes(r)
 
   /** What RAPIDS can still lend, and what others have released since the reading. */
-  private def pendingBytes(r: Request): Long =
+  private def pendingBytes(r: Request): Long = state.unreadNextDoorBytes +
     state.unlentBytes + state.accounts.values.filter(_ != r.account).map(_.unreadBytes).sum
 
   /** The driver moves managed memory to the host when its room is needed. NVML lists no owner. */
@@ -123,7 +160,7 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
     val started = accounts.filterNot(contextPending)
     val bytes = reading.listed.fold {
       val jvmBytes = reading.poolUse(split).leastBytes + split.jvmContextBytes
-      reading.card.usedBytes - state.strangerBytes - reading.peers.leastBytes - jvmBytes
+      reading.card.usedBytes - state.strangerBytes - state.neighbourUsedBytes(reading) - jvmBytes
     }(_ => started.flatMap(listedBytes).sum) - started.map(shownHeldBytes).sum
     (if (started.isEmpty) 0 else bytes / started.size).max(Card.LeastContextBytes)
   }.min(split.contextBytes)

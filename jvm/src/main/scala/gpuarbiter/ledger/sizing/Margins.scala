@@ -8,7 +8,7 @@ import gpuarbiter.ledger.state.{Mark, Request}
  * The sums hold *margins*: the headroom, a full `contextSize` for each worker, and learned sizes.
  * They leave room for handles and kernels, which load where no cap can make them wait. A request
  * that fits with them is granted with no reading. One that does not waits for them while that costs
- * only time, and then *spends* them.
+ * only time, and then *spends* them. It always waits while a neighbour's pool can lend them.
  */
 private[sizing] final class Margins(needs: Needs) {
   import needs.capacity
@@ -18,6 +18,7 @@ private[sizing] final class Margins(needs: Needs) {
     val lackingBytes = needs.paddedBytes(r) - r.account.chargeBytes - capacity.freeBytes
     if (r.droppedMargins) true
     else if (lackingBytes <= 0) r.cardRefusals > 0 // The sums have just been shown to be wrong.
+    else if (state.neighbourLends && !r.ask.optional) false
     else !worthWaiting(r, card, lackingBytes)
   }
 

@@ -2,6 +2,8 @@ package gpuarbiter.ledger.sizing
 
 import scala.collection.mutable
 
+import gpuarbiter.budget.Sizes.{MiB, wholeMiB}
+import gpuarbiter.ledger.{Library, Size, Timing}
 import gpuarbiter.ledger.state._
 
 /** What earlier work left in a worker, and a lease cannot fit beside. */
@@ -83,7 +85,27 @@ private[ledger] final class Needs(val capacity: Capacity) {
 
   /** What is sure to be free once it has been granted. */
   def surplusBytes(r: Request): Long =
-    capacity.lentFreeBytes - (capacity.unreadBytes - r.account.unreadBytes) - extraBytes(r)
+    capacity.lentFreeBytes - (capacity.unreadBytes - r.account.unreadBytes) - extraBytes(r) -
+      state.unreadNextDoorBytes
+
+  /**
+   * What a growing lease gets on top, if that is free, so that it seldom has to ask. While nobody has
+   * had to wait it is half as much again, or enough for its cache. A recall takes back what is unused.
+   */
+  def spareBytes(r: Request): Long = {
+    val calm = capacity.waiting.size == 1 && state.elapsedMs(state.waitedMs) >= Timing.TurnMs &&
+      !goesByCard(r) && !state.neighbourWants
+    val bytes = r.account.grantBytes + sizing(r).bare.leaseBytes
+    val aheadBytes = r.account.grantBytes + demand(r).leaseBytes - bytes
+    val wantedBytes = r.size match {
+      case Size.Auto(Library.Capped, moreBytes) if !r.ask.optional && !state.rapidsWantsMemory =>
+        val calmBytes = if (calm) (bytes / 2).max(r.account.heldBytes - bytes) else 0
+        calmBytes.max(Needs.LeastStepBytes - moreBytes) - aheadBytes
+      case _ => 0
+    }
+    // The card can round small allocations up to twice their size.
+    wholeMiB(wantedBytes.min(surplusBytes(r) / (if (goesByCard(r)) 2 else 1))).max(0)
+  }
 
   /** Its demand depends on what its own worker has left, which no reading has shown yet. */
   def leftoversUnread(r: Request): Boolean =
@@ -95,20 +117,22 @@ private[ledger] final class Needs(val capacity: Capacity) {
 
   /** How much of other workers' contexts and models must go before it fits, with all leases ended. */
   def residentExcessBytes(r: Request): Long =
-    capacity.residentBytes - r.account.residentBytes + bytes(r) - state.capacityBytes
+    capacity.residentBytes - r.account.residentBytes + bytes(r) -
+      state.planBytes.max(bytes(r).min(state.capacityBytes))
 
   // What can never fit
 
   /**
    * The least need with which it can go on. Where pids are hidden, what other workers would free is
-   * not known, so the card can only lower the sums until they have gone.
+   * not known, and that of neighbours never is. The card can then only lower the sums until they
+   * have gone.
    */
   def leastBytes(r: Request): Long = {
     val sumBytes = bySums(r, demand(r).leastBytes)
     cardFor(r).fold(sumBytes) { card =>
       val bytes = asCharge(r, card.lacksBytes(r) - doubtBytes(r))
       val othersHold = capacity.chargeBytes > r.account.chargeBytes
-      if (state.pidsHidden && othersHold) bytes.min(sumBytes) else bytes
+      if (state.pidsHidden && othersHold || state.neighbourBytes > 0) bytes.min(sumBytes) else bytes
     }
   }
 
@@ -118,7 +142,7 @@ private[ledger] final class Needs(val capacity: Capacity) {
    */
   private def doubtBytes(r: Request): Long = {
     val untried = r.task.info.attempt == 0 || r.account.inheritedBytes + state.shortfallBytes > 0
-    val unsettled = state.tasks.values.exists(_ != r.task) || untried && r.task.canRunAgain
+    val unsettled = state.tasks.values.exists(_ != r.task) || state.neighbourBytes > 0 || untried && r.task.canRunAgain
     if (state.pidsHidden && unsettled) r.account.untrackedBytes else 0
   }
 
@@ -169,4 +193,8 @@ private[ledger] final class Needs(val capacity: Capacity) {
       else None
     }
   }
+}
+
+private object Needs {
+  private val LeastStepBytes = 64 * MiB
 }

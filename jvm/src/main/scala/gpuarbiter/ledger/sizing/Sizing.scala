@@ -169,7 +169,7 @@ private[ledger] final class Sizing(capacity: Capacity, r: Request) {
   private def busyBytes = capacity.accounts
     .filterNot(a => a.phase == Phase.Staying || a.task.contains(task))
     .map(a => if (a.task.forall(_.code == task.code)) a.residentBytes else a.chargeBytes)
-    .sum
+    .sum + state.neighbourBytes + state.tenancy.neighbours.wanting.map(_.standing.wantBytes).sum
 
   /**
    * It asks at once for the smallest peak of its code that covers its need, and so holds nothing

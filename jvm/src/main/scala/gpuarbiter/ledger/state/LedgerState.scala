@@ -2,15 +2,15 @@ package gpuarbiter.ledger.state
 
 import scala.collection.mutable
 
-import gpuarbiter.budget.{Floors, Sizes, Split}
-import gpuarbiter.ledger.{Reading, Timing}
+import gpuarbiter.budget.{Bounds, Floors, Sizes, Split}
+import gpuarbiter.ledger.{Reading, SharedCard, Standing, Timing}
 import gpuarbiter.ledger.Timing._
 
 /**
  * All that the ledger knows. Only `changes/` writes to it.
  *
  * @param strangerBytes all that strangers have on the card, inside the budget or not
- * @param mostBudgetBytes how far the budget may grow as they leave
+ * @param shared if the budget follows its use. `split` then has the most that it may come to.
  * @param autoLease tasks take automatic leases unasked
  */
 private[ledger] final class LedgerState(
@@ -18,7 +18,7 @@ private[ledger] final class LedgerState(
     val timing: Timing,
     val stallTimeoutMs: Long,
     var strangerBytes: Long,
-    mostBudgetBytes: Long,
+    val shared: Option[SharedCard],
     val autoLease: Boolean) {
   var nowMs = 0L
 
@@ -37,6 +37,10 @@ private[ledger] final class LedgerState(
   /** By the code that they describe, the least recently used first. */
   val profiles = mutable.LinkedHashMap.empty[String, Profile]
   val loan = new Loan
+  val tenancy = new Tenancy(Standing(split.jvmBytes, firmBytes))
+
+  /** What is left of the strangers that were on the card before the executor. */
+  var firstStrangerBytes: Long = strangerBytes
 
   /** The latest reading, and whether more are coming. */
   var reading = Option.empty[Reading]
@@ -76,7 +80,8 @@ private[ledger] final class LedgerState(
   def profile(task: Task): Profile = task.code.flatMap(profiles.get).getOrElse(Profile())
 
   /** It has waited through 30 s without progress. */
-  def noProgress(r: Request): Boolean = elapsedMs(progressMs.max(r.sinceMs)) >= timing.starvationMs
+  def noProgress(r: Request): Boolean =
+    elapsedMs(anyProgressMs.max(r.sinceMs)) >= timing.starvationMs
 
   def foundCardFull(r: Request): Boolean = profile(r.task).has(Mark.FoundCardFull)
 
@@ -117,24 +122,74 @@ private[ledger] final class LedgerState(
 
   // Sizes
 
-  /** What other executors, strangers and the JVM leave of the card for this executor's budget. */
-  def budgetRoomBytes: Option[Long] =
-    reading.map(r => r.card.usableBytes - r.peerBytes - strangerBytes - jvmOverBytes)
-
   /** The most that the executor may ever hold. */
-  def limitBytes: Long = split.budgetBytes.max(mostBudgetBytes)
+  def limitBytes: Long = shared.fold(split.budgetBytes)(_.usableBytes)
 
-  /** What they have taken out of the budget. */
-  def shortfallBytes: Long =
-    budgetRoomBytes.map(split.budgetBytes - _).filter(_ > noiseBytes).getOrElse(0)
+  /** What strangers, the JVM and neighbours that give nothing back have taken out of the budget. */
+  def shortfallBytes: Long = {
+    import tenancy.neighbours
+    val keptBytes =
+      if (shared.isDefined) neighbours.firmBytes + neighbours.stayingBytes
+      else neighbours.living.map(_.standing.mostBytes).sum
+    val usableBytes = shared.map(_.usableBytes).orElse(reading.map(_.card.usableBytes))
+    val roomBytes = usableBytes.map(_ - keptBytes - strangerBytes - jvmOverBytes)
+    roomBytes.map(split.budgetBytes - _).filter(_ > noiseBytes).getOrElse(0)
+  }
 
   def jvmShortfallBytes: Long = shortfallBytes.min(jvmOverBytes)
+
+  def neighbourShortfallBytes: Long =
+    (shortfallBytes - jvmShortfallBytes).min(tenancy.neighbours.stayingBytes)
+
+  def strangerShortfallBytes: Long = shortfallBytes - jvmShortfallBytes - neighbourShortfallBytes
 
   /** Python's part: the most that workers could ever have. */
   def pythonBytes: Long = split.pythonBytes
 
   /** What they can have beside today's strangers and the JVM. */
   def capacityBytes: Long = (pythonBytes - shortfallBytes).max(0)
+
+  // Neighbours
+
+  /** The part of the executor's budget that never goes to a neighbour. */
+  def firmBytes: Long = split.jvmContextBytes + split.jvmFloorBytes + split.setAsideBytes
+
+  /** The part of `capacityBytes` that neighbours hold now, and give back. */
+  def neighbourBytes: Long = if (shared.isDefined) tenancy.neighbours.returnableBytes else 0
+
+  def neighbourWants: Boolean = shared.isDefined && tenancy.neighbours.wanting.nonEmpty
+
+  def neighbourLends: Boolean = shared.isDefined && tenancy.neighbours.lendableBytes > 0
+
+  def neighboursMayFree: Boolean = shared.isDefined && tenancy.neighbours.mayFree
+
+  /** An equal part for each executor that is busy. */
+  def shareBytes: Long = capacityBytes / (1 + tenancy.neighbours.all.count(_.standing.busy))
+
+  /** What the rules that look ahead count on: its share, or what neighbours leave if that is more. */
+  def planBytes: Long =
+    if (neighbourBytes == 0) capacityBytes else shareBytes.max(capacityBytes - neighbourBytes)
+
+  /** In the last 30 s it has had to wait in the line to start its only worker. */
+  def inTurn: Boolean = elapsedMs(tenancy.turnMs) < timing.starvationMs
+
+  /** The latest progress, here or in a neighbour that holds memory which could come here. */
+  def anyProgressMs: Long = if (neighbourBytes > 0) progressMs.max(tenancy.progressMs) else progressMs
+
+  /** What each neighbour had on the card. One that has ended may still have had all of its budget. */
+  def neighbourUse(reading: Reading): Map[String, Bounds] =
+    tenancy.neighbours.all.map(n => n.id -> Bounds(0, n.standing.budgetBytes)).toMap ++
+      reading.neighbours
+
+  /** The same in all, with each taken at its word as far as the reading allows. */
+  def neighbourUsedBytes(reading: Reading): Long = neighbourUse(reading).toList.map { case (id, use) =>
+    use.nearest(tenancy.neighbours.all.find(_.id == id).fold(0L)(_.standing.usedBytes))
+  }.sum
+
+  /** What the latest reading may show of neighbours, beyond what they hold by their latest word. */
+  def unreadNextDoorBytes: Long = reading.toList.flatMap(_.neighbours).map { case (id, use) =>
+    (use.mostBytes - tenancy.neighbours.all.find(_.id == id).fold(0L)(_.standing.budgetBytes)).max(0)
+  }.sum
 
   // RAPIDS
 

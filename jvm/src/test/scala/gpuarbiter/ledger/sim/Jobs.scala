@@ -12,13 +12,15 @@ import gpuarbiter.ledger.sim.Op._
  *
  * @param watched the shape of the stage whose time counts, if not the whole job's
  * @param mostKills it has failed if more tasks than this run again
+ * @param neighbours the workloads of other executors on the card
  */
 final case class Job(
     workload: Random => Workload,
     lending: Boolean = false,
     watched: Option[String] = None,
-    mostKills: Int = Int.MaxValue) {
-  def run(policy: Policy): Runs = new Runs(workload, lending, policy, seeds = 2)
+    mostKills: Int = Int.MaxValue,
+    neighbours: List[Workload] = Nil) {
+  def run(policy: Policy): Runs = new Runs(workload, lending, policy, seeds = 2, neighbours)
 }
 
 object Jobs {
@@ -65,6 +67,12 @@ object Jobs {
     unasked(times(4)(inference("a", modelMiB) :+ Send): _*),
     unasked(times(4)(Receive :: inference("b", modelMiB)): _*))
 
+  /** An application on a T4 whose tasks each predict once with a model, unedited. */
+  def application(name: String, slots: Int, tasks: Int, modelMiB: Int, startMs: Long = 0): Workload = {
+    val udfs = Seq.fill(tasks)(unasked(inference(name, modelMiB): _*))
+    unedited(Nil).copy(slots = slots, stages = List(stage(name, udfs, startMs)))
+  }
+
   private def fixed(workload: Workload) = Job(_ => workload)
   private def withRapids(slots: Int, stages: StagePlan*) =
     Job(_ => Workload(12324, slots, stages.toList, fair = true), lending = true)
@@ -107,6 +115,15 @@ object Jobs {
           stage("large", Seq(sized(7000, 1000)), startMs = 2000)),
         fair = true)).copy(watched = Some("large")),
     "a model that fits once" -> fixed(unedited(Seq.fill(48)(unasked(inference("a", 9000): _*)))),
+    "a model beside an idle notebook's" -> fixed(application("notebook", 1, 1, 9000))
+      .copy(neighbours = List(application("job", 1, 4, 9000, startMs = 15000))),
+    "a small application beside a large one" -> fixed(
+      oneStage(10000, 16, Seq.tabulate(400)(n => sized(2000, 1000 + n % 7 * 100))))
+      .copy(
+        neighbours = List(Workload(10000, 1, List(stage("small", Seq.fill(10)(sized(3500, 500)), 3000)))),
+        watched = Some("small")),
+    "two applications that start together" -> fixed(oneStage(10000, 1, Seq.fill(20)(sized(8000, 200))))
+      .copy(neighbours = List(oneStage(10000, 1, Seq.fill(20)(sized(8000, 200))))),
     "large contexts" -> fixed(
       oneStage(6930, 4, Seq.fill(8)(sized(1130, 1500))).copy(contextMiB = 900)),
     "native models in turn" -> fixed(

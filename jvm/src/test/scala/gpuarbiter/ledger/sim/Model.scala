@@ -11,7 +11,7 @@ final class Violation(message: String) extends Exception(message)
  * The least that the ledger may charge, worked out from the messages alone. It shares no code with
  * them. What readings add is checked against the [[SimCard]].
  */
-final class Model(private var capacityBytes: Long, readable: Boolean) {
+final class Model(capacityBytes: Long, readable: Boolean) {
   private class Account {
     var contextBytes, grantBytes, heldBytes, besideBytes = 0L
     var automatic = false
@@ -40,7 +40,6 @@ final class Model(private var capacityBytes: Long, readable: Boolean) {
       accounts(pid).automatic = ask.size.isInstanceOf[Size.Auto]
     case report: Event.Reported if answersRead == answers(report.pid) =>
       accounts.get(report.pid).foreach(believe(_, report.usage))
-    case Event.Reserved(budgetBytes) => capacityBytes = capacityBytes.max(budgetBytes - 128 * MiB)
     case Event.WorkerGone(pid) => accounts -= pid
     case Event.CardRead(reading) =>
       for ((pid, capped) <- reading.capped; account <- accounts.get(pid))

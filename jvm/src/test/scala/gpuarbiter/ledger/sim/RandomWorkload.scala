@@ -11,10 +11,10 @@ import gpuarbiter.ledger.{Library, Size}
  * @param tidy all memory is in capped libraries, so the ledger needs no reading
  * @param lending half of the stages use RAPIDS, whose pool lends Python its part
  */
-final class RandomWorkload(random: Random, tidy: Boolean, lending: Boolean) {
+final class RandomWorkload(random: Random, tidy: Boolean, lending: Boolean, shared: Boolean = false) {
   import Op._
 
-  private val pythonMiB = pick(10000, 10000, 12000, 14000)
+  private val pythonMiB = if (shared) SharedSimulation.PythonMiB else pick(10000, 10000, 12000, 14000)
   private val slots = pick(1, 2, 2, 3, 4, 4, 8)
   private val autoLease = random.nextBoolean()
   private val stages =
@@ -33,8 +33,8 @@ final class RandomWorkload(random: Random, tidy: Boolean, lending: Boolean) {
     slots,
     stages,
     autoLease = autoLease,
-    observing = !lending && random.nextInt(20) == 0,
-    spareMiB = if (tidy || lending) 0 else pick(0, 0, 0, 2000))
+    observing = !lending && !shared && random.nextInt(20) == 0,
+    spareMiB = if (tidy || lending || shared) 0 else pick(0, 0, 0, 2000))
 
   /** On a card with room for everything, and so without the leases that take all there is. */
   def roomy: Workload = {

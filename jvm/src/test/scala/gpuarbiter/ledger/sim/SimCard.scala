@@ -5,12 +5,20 @@ import scala.collection.mutable
 import gpuarbiter.budget.{Bounds, CardMemory, Sizes}
 import gpuarbiter.ledger.Reading
 
-/** A card with little headroom, as it really is and as a reading shows it. */
+/** One executor's part of a card with little headroom, as it really is and as a reading shows it. */
 final class SimCard(
-    totalBytes: Long,
-    val pidsHidden: Boolean,
-    workers: () => Iterable[SimWorker],
+    host: SimHost,
+    id: String,
+    private val workers: () => Iterable[SimWorker],
     pool: Option[SimPool]) {
+  import host.totalBytes
+
+  host.cards(id) = this
+  val pidsHidden: Boolean = host.pidsHidden
+
+  /** When its executor last published a standing that rested on a reading. */
+  var publishedMs = 0L
+  private var killed = false
   private var strangerBytes, strangerMs = 0L
   private var strangerSeenMs = Long.MinValue
 
@@ -23,7 +31,18 @@ final class SimCard(
     strangerBytes = bytes
   }
 
-  def hadStrangers(sinceMs: Long): Boolean = strangerBytes > 0 || strangerSeenMs >= sinceMs
+  def hadStrangers(sinceMs: Long): Boolean =
+    host.cards.values.exists(c => c.strangerBytes > 0 || c.strangerSeenMs >= sinceMs)
+
+  def poolAtFault: Boolean = pool.exists(p => p.broken || p.pinnedBytes > 0)
+
+  def unleasedNextDoor: Boolean =
+    pidsHidden && host.cards.values.exists(c => c != this && c.workers().exists(_.loadedWithNoLease))
+
+  def kill(): Unit = {
+    killed = true
+    strangerBytes = 0
+  }
 
   def linger(dead: SimWorker, untilMs: Long): Unit = lingering(dead) = untilMs
 
@@ -31,20 +50,26 @@ final class SimCard(
 
   def usedBytes: Long = strangerBytes + jvmBytes + holders.map(_.usedBytes).sum
 
-  def jvmBytes: Long = pool.fold(0L)(_.reservedBytes + 600 * Sizes.MiB)
+  def jvmBytes: Long = pool.filterNot(_ => killed).fold(0L)(_.reservedBytes + 600 * Sizes.MiB)
 
   /**
    * How far the card is overdrawn, but for what was taken with no lease at `sinceMs` or later. With
    * pids hidden, that can pass for a lease's memory however often the card is read. So can what a
-   * worker took with no lease just before it took one.
+   * worker took with no lease just before it took one. A neighbour's shows only once it has published.
    */
-  def overdrawnBytes(sinceMs: Long): Long = {
+  def overdrawnBytes(sinceMs: Long): Long = host.usedBytes - totalBytes - host.cards.values.map { c =>
+    c.excusedBytes(if (c == this) sinceMs else sinceMs.min(c.publishedMs) - 1000)
+  }.sum
+
+  private def excusedBytes(sinceMs: Long): Long = {
     val rogues = (strangerBytes -> strangerMs) :: holders.map { w =>
       w.rogueBytes -> (if (w.hasAsked && w.loadedWithNoLease) sinceMs else w.rogueMs)
     }
     // A context is presumed to be full size, so one that is not yet can hide the difference.
     val grownBytes = holders.filter(pidsHidden && _.grewMs >= sinceMs).size * 490 * Sizes.MiB
-    usedBytes - totalBytes - grownBytes - rogues.filter(pidsHidden || _._2 >= sinceMs).map(_._1).sum
+    // Where pids are hidden, a neighbour's unused budget hides as much of what no cap sees.
+    val maskedBytes = holders.filter(_ => pidsHidden && host.cards.size > 1).map(_.untrackedBytes).sum
+    grownBytes + maskedBytes + rogues.filter(pidsHidden || _._2 >= sinceMs).map(_._1).sum
   }
 
   def read(nowMs: Long, answers: SimWorker => Boolean): Reading = {
@@ -56,14 +81,20 @@ final class SimCard(
     }
     val listed = if (pidsHidden) None else Some(Reading.Listed(jvmBytes, trees.toMap))
     val parents = workers().filter(_.childBytes > 0).map(_.pid).toSet
-    val memory = CardMemory(totalBytes, 0, totalBytes - usedBytes)
+    val memory = CardMemory(totalBytes, 0, totalBytes - host.usedBytes)
+    val neighbours = host.files.toMap.filter(_._1 != id).map { case (other, n) =>
+      val card = host.cards(other)
+      val usedBytes = card.jvmBytes + card.workers().map(_.usedBytes).sum
+      other -> n.standing.use(Some(usedBytes).filterNot(_ => pidsHidden))
+    }
     Reading(
       nowMs,
       memory,
       listed,
       capped.toMap,
       parents,
-      pool = pool.map(p => Bounds.exactly(p.reservedBytes)))
+      neighbours,
+      pool.map(p => Bounds.exactly(p.reservedBytes)))
   }
 
   private def holders = workers().toList ++ lingering.keys

@@ -88,8 +88,9 @@ final class SimWorker(
   private var catching: Catching = Catching.Nothing
   private var rowLost, swallowed = false
 
-  def usedBytes: Long =
-    contextBytes + heldBytes + native.values.sum + childBytes + mallocBytes + handleBytes
+  def untrackedBytes: Long = native.values.sum + childBytes + mallocBytes + handleBytes
+
+  def usedBytes: Long = contextBytes + heldBytes + untrackedBytes
 
   def liveBytes: Long = filledBytes.max(keptBytes) + arrays.values.sum
 

@@ -5,7 +5,7 @@ import scala.util.Random
 
 import gpuarbiter.budget.{Floors, JvmUse, Split}
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.{Counters, Decision, Event, Fault, Ledger, Observer, Reading, Refusal}
+import gpuarbiter.ledger.{Counters, Decision, Event, Fault, Ledger, Neighbour, Observer, Reading, Refusal, SharedCard}
 import gpuarbiter.ledger.policy.Policy
 import gpuarbiter.ledger.state.Task
 
@@ -22,6 +22,7 @@ final case class Bug(
  * @param timed a workload to run instead, with no faults
  * @param roomy the card has room for all at once, and there are no faults
  * @param plugin if false there is no ledger, and only the card refuses memory
+ * @param neighbourhood if it shares its card with other executors
  */
 final class Simulation(
     seed: Long,
@@ -30,7 +31,8 @@ final class Simulation(
     timed: Option[Workload] = None,
     roomy: Boolean = false,
     plugin: Boolean = true,
-    policy: Policy = Policy.All)
+    policy: Policy = Policy.All,
+    neighbourhood: Option[SimHost] = None)
     extends World {
   import Simulation._
 
@@ -38,20 +40,20 @@ final class Simulation(
   private val random = new Random(new java.util.SplittableRandom(seed).nextLong())
 
   /** A declared card cannot be read. */
-  private val readable = random.nextInt(5) > 0 || lending || timed.isDefined
+  private val readable = random.nextInt(5) > 0 || lending || timed.isDefined || neighbourhood.isDefined
   private val workload = timed.getOrElse {
-    val chosen = new RandomWorkload(random, !readable, lending)
+    val chosen = new RandomWorkload(random, !readable, lending, neighbourhood.isDefined)
     if (roomy) chosen.roomy else chosen.workload
   }
-  private val stepMs = timed.fold(100L)(_.stepMs)
-  private val faultsEndMs =
-    if (timed.isDefined || roomy || random.nextInt(4) == 0) 0 else random.nextInt(10000)
+  val stepMs: Long = timed.fold(100L)(_.stepMs)
+  private val faultsEndMs = neighbourhood.map(_.faultsEndMs).getOrElse(
+    if (timed.isDefined || roomy || random.nextInt(4) == 0) 0L else random.nextInt(10000).toLong)
   private val split = {
     val headroomBytes = workload.headroomMiB * MiB
     val alone =
       Split(workload.pythonMiB * MiB + headroomBytes, headroomBytes, 600 * MiB, JvmUse.Absent, 0)
     val floors = Floors(1536 * MiB, 4096 * MiB, 2560 * MiB, (workload.pythonMiB + 1536) / 2 * MiB)
-    val budgetBytes = alone.budgetBytes + 600 * MiB + floors.leastBytes
+    val budgetBytes = alone.budgetBytes + RapidsFirmBytes
     if (!lending) alone
     else alone.copy(budgetBytes, jvm = JvmUse.Pooled, floors = Some(floors)).lending
   }
@@ -60,40 +62,47 @@ final class Simulation(
     new SimPool(split.jvmPoolBytes, fromPool.send(_, lateMs), () => checkPool(), () => checkSplit())
   }
   private val spareBytes = workload.spareMiB * MiB
+  private val host = {
+    val pidsHidden = random.nextBoolean() || workload.pidsHidden
+    neighbourhood.getOrElse(new SimHost(split.budgetBytes + spareBytes, pidsHidden))
+  }
+  private val name = s"executor ${host.cards.size}"
+  private val shared =
+    Some(SharedCard(name, host.totalBytes)).filter(_ => neighbourhood.isDefined || spareBytes > 0)
   private val ledger = {
     import workload.{autoLease, stallTimeoutMs}
-    val mostBytes = split.budgetBytes + spareBytes
-    if (workload.observing) new Observer(split, "the simulator", spareBytes, mostBytes, autoLease)
+    if (workload.observing) new Observer(split, "the simulator", spareBytes, shared, autoLease)
     else
       new Ledger(
         split,
         "the simulator",
         stallTimeoutMs,
         spareBytes,
-        mostBytes,
+        shared,
         autoLease = autoLease,
         policy = policy)
   }
   private var failed = false
   private val model =
-    new Model(if (workload.observing) Long.MaxValue else split.pythonBytes, readable)
+    new Model(
+      if (workload.observing) Long.MaxValue
+      else host.totalBytes - (split.budgetBytes - split.pythonBytes), readable)
   val spark: SimSpark =
     new SimSpark(workload, () => fork(), exit, ended, fail, e => repeated(submit(e)))
 
   private val workers = mutable.LinkedHashMap.empty[Int, (SimWorker, Wire[(Event, Int)])]
-  private val card =
-    new SimCard(
-      split.budgetBytes + spareBytes,
-      random.nextBoolean() || workload.pidsHidden,
-      () => workers.values.map(_._1),
-      pool)
+  private val card = new SimCard(host, name, () => workers.values.map(_._1), pool)
   private val contextBytes =
     (if (timed.isDefined || random.nextBoolean()) workload.contextMiB
      else 150 + random.nextInt(450)) * MiB
   private val sampler = new Wire[Reading]
   private val workLooksBusy = lending && random.nextBoolean()
   private var sampling = false
-  private var readMs = 0L
+  private var readMs, publishedMs = 0L
+  private var skippedMs = Long.MinValue / 2
+
+  /** It has published, and has yet to read its neighbours. */
+  private var looking = false
 
   /** For each worker that has had a grant: when the reading began that the latest rested on. */
   private val grantedOnMs = mutable.Map.empty[Int, Long]
@@ -113,16 +122,32 @@ final class Simulation(
   val efficiency = new Efficiency(split.pythonBytes)
 
   def run(): Counters = {
-    card.setStrangers(spareBytes, 0)
-    if (readable) submit(Event.CardRead(card.read(0, _ => true)))
-    while (!spark.done) {
-      step()
-      efficiency.watch(nowMs, workers.values.map(_._1))
-      spark.running.foreach(_.stage.endMs = nowMs)
-    }
+    def step() = { firstHalfStep(); secondHalfStep() }
+    start()
+    while (!spark.done) step()
     spark.stop()
-    while (faulty || workers.nonEmpty || card.usedBytes > card.jvmBytes) step()
+    while (!drained) step()
     (0L until 2000 by stepMs).foreach(_ => step())
+    finish()
+  }
+
+  def start(): Unit = {
+    card.setStrangers(spareBytes, 0)
+    if (shared.isDefined) (1 to 2).foreach(_ => meet(due = true))
+    if (readable) submit(Event.CardRead(card.read(0, _ => true)))
+  }
+
+  def drained: Boolean = !faulty && workers.isEmpty && card.usedBytes <= card.jvmBytes
+
+  /** Its file goes at once, and its workers' memory a little later. */
+  def kill(): Unit = {
+    workers.values.foreach(w => card.linger(w._1, nowMs + random.nextInt(3000)))
+    workers.clear()
+    card.kill()
+    host.files -= name
+  }
+
+  def finish(): Counters = {
     val end = ledger.snapshot
     demand(end.workers.isEmpty && end.waiters.isEmpty, s"the ledger did not empty: $end")
     demand(end.strangerBytes == 0, s"a stranger is still counted: $end")
@@ -139,12 +164,25 @@ final class Simulation(
 
   private def faulty = nowMs < faultsEndMs
 
-  private def step(): Unit = {
-    demand(nowMs < LimitMs, s"work never finished: ${ledger.snapshot}")
+  /** Time passes for a process that is stopped or dead. */
+  def skipHalfStep(): Unit = {
+    nowMs += stepMs / 2
+    card.advance(nowMs)
+    skippedMs = nowMs
+  }
+
+  def firstHalfStep(): Unit = {
+    demand(nowMs < LimitMs, s"work never finished: ${ledger.snapshot} ${host.files.values}")
     nowMs += stepMs / 2
     card.advance(nowMs)
     if (readable) sample()
+    meet()
+  }
+
+  def secondHalfStep(): Unit = {
+    val working = !spark.done
     nowMs += stepMs / 2
+    meet()
     if (faulty) injectFault()
     else card.setStrangers(if (spark.done) 0 else workload.strangerMiB(nowMs) * MiB, nowMs)
     pool.foreach(advance)
@@ -161,7 +199,22 @@ final class Simulation(
     }
     spark.reap()
     submit(Event.Tick)
+    if (working) efficiency.watch(nowMs, workers.values.map(_._1))
+    spark.running.foreach(_.stage.endMs = nowMs)
   }
+
+  /** Publishes in one half-step, and reads the others in a later one. */
+  private def meet(due: Boolean = false): Unit =
+    if (shared.isEmpty || !plugin || !due && (unlucky || random.nextInt(8) == 0)) ()
+    else if (looking) {
+      looking = false
+      submit(Event.Met(host.files.values.filter(_.id != name).toList))
+    } else if (due || ledger.wantsBooking || nowMs - publishedMs >= (if (ledger.hasWaiters) 50 else 250)) {
+      looking = true
+      publishedMs = nowMs
+      card.publishedMs = readMs
+      host.files(name) = Neighbour(name, name, ledger.takeStanding(), beat = nowMs)
+    }
 
   /** Notes which tasks wait, and tells the ledger of those that wait on another GPU. */
   private def watchWaits(): Unit = {
@@ -183,13 +236,12 @@ final class Simulation(
       sampling = false
       readMs = reading.beganMs
       submit(Event.CardRead(reading))
-      if (spareBytes > 0 && !unlucky) submit(Event.Reserved(ledger.booking.split.budgetBytes))
     }
   }
 
   private def unlucky = faulty && random.nextInt(5) == 0
 
-  def freeBytes: Long = split.budgetBytes + spareBytes - card.usedBytes
+  def freeBytes: Long = host.totalBytes - host.usedBytes
 
   def observing: Boolean = workload.observing
 
@@ -261,7 +313,7 @@ final class Simulation(
       case 2 | 3 => any(spark.running).foreach(spark.kill)
       case 4 if random.nextInt(4) == 0 => any(spark.stages).foreach(spark.abandon)
       case 5 => any(workers.values).foreach(_._1.stoppedUntilMs = nowMs + random.nextInt(5000))
-      case 6 | 7 if readable => card.setStrangers(random.nextInt(9000) * MiB, nowMs)
+      case 6 | 7 if readable && host.cards.keys.head == name => card.setStrangers(random.nextInt(9000) * MiB, nowMs)
       case _ =>
     }
   }
@@ -353,7 +405,8 @@ final class Simulation(
   private def judgeKill(task: SimTask): Unit = {
     demand(!task.stage.plan.barrier, "a barrier task was preempted")
     val waited = nowMs - task.waitedMs <= (if (nowMs < faultsEndMs + 1000) 1000 else 2 * stepMs)
-    val stopped = task.workers.exists(w => w.waiting.isDefined || w.error.isDefined)
+    val stopped = task.workers.exists(w => w.waiting.isDefined || w.error.isDefined) ||
+      nowMs - skippedMs <= 2 * stepMs
     demand(waited || stopped, s"task ${task.id} was killed at work")
   }
 
@@ -362,7 +415,8 @@ final class Simulation(
    * when it is in a deadlock, beside leftovers, or its worker passes for a stranger.
    * Nor can a child that has outlived its task.
    * Under lending it may also fail if the pool is at fault, or is held by a task that has been
-   * preempted too often. With pids hidden, a stranger that fills the card can pass for its own memory.
+   * preempted too often. With pids hidden, a stranger that fills the card can pass for its own memory,
+   * and a neighbour's worker that took no lease is a stranger that stays for a minute.
    */
   private def judge(refuse: Decision.Refuse, task: SimTask): Unit = {
     val plan = task.stage.plan
@@ -373,14 +427,15 @@ final class Simulation(
     val again = task.stage.runs(task.partition) == 1 && model.goesByCard(refuse.pid) &&
       task.workers.exists(_.loadedWithNoLease)
     val fair = refuse.refusal match {
-      case Refusal.TooLarge | Refusal.Timeout if pool.exists(p => p.broken || p.pinnedBytes > 0) =>
+      case Refusal.TooLarge | Refusal.Timeout if host.cards.values.exists(_.poolAtFault) =>
         true
       case Refusal.TooLarge if refuse.message.contains("can lend only") && plan.feasible =>
         spark.running.exists(t => t.stage.runs(t.partition) > Task.MaxAttempts)
       case Refusal.TooLarge =>
         !plan.feasible || again || mistaken || plan.barrier && besideLeftovers
       case Refusal.Timeout => plan.shape == "impatient" || plan.barrier && card.pidsHidden
-      case Refusal.Deadlock => plan.barrier || !spark.running.contains(task)
+      case Refusal.Deadlock =>
+        plan.barrier || !spark.running.contains(task) || card.unleasedNextDoor
       case Refusal.Cancelled | Refusal.Full => true
     }
     demand(
@@ -394,10 +449,13 @@ final class Simulation(
   private def demand(holds: Boolean, message: => String): Unit =
     if (!holds)
       throw new Violation(
-        s"$message (at $nowMs ms of ${workload.stages.map(_.shape)}, pids hidden: ${card.pidsHidden})")
+        s"$message ($name, at $nowMs ms of ${workload.stages.map(_.shape)}, pids hidden: ${card.pidsHidden})")
 }
 
 object Simulation {
+
+  /** The JVM's context, and the floor of its pool. */
+  val RapidsFirmBytes: Long = (600 + 1536) * MiB
 
   /** Spark takes a moment to fill a free slot, in which an idle worker can be retired. */
   private val LaunchMs = 50L

@@ -68,7 +68,7 @@ def test_a_native_task_that_fails_for_what_its_worker_held_gets_a_fresh_one(star
 
 
 def test_a_need_beyond_pythons_part_gives_the_need_the_most_and_a_remedy(sessions):
-    spark = sessions.start("local[1]", rapids=True, autoLease="true")
+    spark = sessions.start("local[1]", rapids=True, autoLease="true", lending="false")
     story = "(?s)It needed 9500 MiB, but at most 6330 MiB.*6930 RAPIDS pool.*jvmPool=3760m"
     with pytest.raises(Exception, match=story) as caught:
         run_tasks(spark, 1, lambda _: Native(9500) and None)

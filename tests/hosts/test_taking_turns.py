@@ -116,8 +116,7 @@ def test_an_idle_model_makes_way_and_its_notebook_works_afterwards(sessions, oth
 
 
 def test_an_idle_pool_lends_to_another_application_and_takes_that_back(sessions, other, recipe, signals):
-    spark = sessions.start(rapids=True, lending="true", **recipe)
-    assert Etl(spark, signals).run("block 12000") == [1]
+    spark = sessions.start(rapids=True, **recipe)
     other.start("local[1]", **recipe)
     other.submit(one_task(partial(predict, 9000))).result(60)
     assert Etl(spark, signals).run("block 12000") == [1]

@@ -2,8 +2,10 @@
 
 import pytest
 
+from rapids.etl import Etl
 from rapids.releases import chosen
 from simgpu import Card
+from support.lending import POOL_MB
 from support.sessions import gpu_status, run_tasks
 from support.work import hold
 
@@ -42,3 +44,25 @@ def test_without_lending_a_lease_that_would_fit_with_it_says_so(sessions):
     spark = sessions.start(rapids=True)
     with pytest.raises(Exception, match=r"would also fit with spark\.gpuArbiter\.lending=true"):
         run_tasks(spark, 1, lambda _: hold(11000, 0))
+
+
+def test_under_autolease_the_pool_lends_or_else_is_fixed_with_no_warning(sessions, signals):
+    spark = sessions.start(rapids=True, autoLease="true")
+    assert Etl(spark, signals).run("block 9000") == [1]
+    assert gpu_status(spark).jvm_pool_mb == POOL_MB
+
+    sessions.reset(cards=[Card(pool_trims=False)])
+    assert gpu_status(sessions.start(rapids=True, autoLease="true")).jvm_pool_mb == 6930
+    sessions.wait_for_log("INFO DriverSide: spark.gpuArbiter.lending has no effect")
+    assert "WARN DriverSide" not in sessions.log()
+
+
+def test_running_out_in_half_of_the_card_fails_one_task_and_names_the_setting(sessions, signals):
+    conf = {"spark.task.maxFailures": "1"}
+    etl = Etl(sessions.start("local-cluster[1,1,1024]", rapids=True, conf=conf), signals)
+    for script in ("block 9000", "writer bare 9000", "outside 9000"):
+        with pytest.raises(Exception, match="Gpu(SplitAnd)?RetryOOM"):
+            etl.run(script)
+    assert etl.run("block 6000") == [1] and "Lost executor" not in sessions.log()
+    (warning,) = (line for line in sessions.log().splitlines() if "RAPIDS ran out" in line)
+    assert "pool of 6930 MiB" in warning and "set spark.gpuArbiter.lending=true" in warning

@@ -111,7 +111,7 @@ def test_a_job_with_its_own_plugins_jars_and_class_path_is_still_protected(clust
     code = """
         result = on_both_executors(card), [g.jvm_pool_mb for g in gpu_arbiter.status(spark).gpus]
     """
-    assert cluster.submit(code, conf, "--jars", standin_jar()) == [cluster.uuids, [6930] * 2]
+    assert cluster.submit(code, conf, "--jars", standin_jar()) == [cluster.uuids, [13860] * 2]
 
 
 def test_a_stream_leases_in_every_batch_and_other_jobs_of_its_application_opt_out(cluster):

@@ -119,9 +119,9 @@ object Setting {
   val Lending = new Setting(
     "lending",
     flag,
-    "false",
-    "The RAPIDS pool takes the whole budget, and [lends](etl-then-fit.md#lending) it to Python " +
-      "on demand.")
+    "true under `autoLease`, unless `jvmPool` or a setting of RAPIDS sizes the pool",
+    "The RAPIDS pool takes the whole budget, and [lends](etl-then-fit.md#lending) it on demand, " +
+      "to Python and to other executors.")
 
   val AutoLease = new Setting(
     "autoLease",

@@ -75,7 +75,11 @@ final class Settings(conf: Map[String, String]) {
   private def obstacle: Option[String] =
     rapids.fold(Option(s"${Rapids.Plugin} is not among the plugins"))(_.lendingObstacle)
 
-  private def wantsLending = mode == Mode.Enforce && Lending.getOrDefault(conf)
+  private def wantsLending = mode == Mode.Enforce &&
+    Lending.get(conf).getOrElse(autoLease && jvmUse == JvmUse.Pooled && JvmPool.get(conf).isEmpty)
+
+  /** The user asked for it, and so is to be warned if it cannot be had. */
+  def lendingIsSet: Boolean = Lending.get(conf).contains(true)
 
   /** Whether executors are to try lending. */
   def lends: Boolean = wantsLending && obstacle.isEmpty
@@ -191,6 +195,20 @@ final class Settings(conf: Map[String, String]) {
         s"RAPIDS pool would stay that small. Stop them, or set ${JvmPool.key}=50% to start anyway.")
     }
   }
+
+  /** What to tell the user if RAPIDS runs out, where it has less than it would take alone. */
+  def smallerPool(split: Split, card: CardMemory): Option[String] = for {
+    theirs <- rapids if mode == Mode.Enforce && split.jvm == JvmUse.Pooled
+    aloneBytes = theirs.sizing.poolBytes(card, contextBytes(card)) if split.jvmPoolBytes < aloneBytes
+  } yield {
+    val lend = if (split.lends || obstacle.isDefined) Nil else List(s"set ${Lending.key}=true")
+    val keys = List(JvmPool -> !split.lends, Budget -> hasBudget).collect { case (s, true) => s"raise ${s.key}" }
+    s"The plugin gave it a pool of ${mib(split.jvmPoolBytes)} MiB, where alone it would take " +
+      s"${mib(aloneBytes)}. For more, ${(lend ++ keys :+ s"set ${ModeSetting.key}=off").mkString(", or ")}."
+  }
+
+  /** Whether RAPIDS's way of handling a failed allocation can be replaced. */
+  def interceptsFailures: Boolean = obstacle.isEmpty
 
   def droppedKey: Option[String] = rapids.filter(_.jvmUse != JvmUse.Absent).flatMap(_.droppedKey)
 

@@ -108,7 +108,7 @@ object Doctor {
         val problems = checks.noLeaseFits(split, name).toList ++
           checks.contexts(split, name).orElse(checks.smallLeases(split, name))
         val notes = Seq(split).filter(_.lends).map { _ =>
-          s"Each executor tries a loan as it starts. Where that fails on $name, it warns and " +
+          s"Each executor tries a loan as it starts. Where that fails on $name, it says so and " +
             s"takes the fixed split: ${settings.split(memory).describe}."
         }
         Findings(Seq(s"$name, $free: ${split.describe}"), problems, notes)

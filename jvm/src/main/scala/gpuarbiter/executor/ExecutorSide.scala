@@ -15,7 +15,7 @@ import gpuarbiter.conf.{Checks, Mode, Setting, Settings}
 import gpuarbiter.device.Steering
 import gpuarbiter.faults.OptionalPart
 import gpuarbiter.ledger.Snapshot
-import gpuarbiter.rapids.Rapids
+import gpuarbiter.rapids.{Rapids, SmallPool}
 import gpuarbiter.report.Metrics
 import gpuarbiter.rpc.Messages
 import gpuarbiter.server.Protocol
@@ -64,8 +64,8 @@ private object ExecutorSide {
     private val tasks = new Tasks(settings.slots, settings.resourceName, addresses)
     private val classLoader = Thread.currentThread().getContextClassLoader
     private val name = if (driver.local) "the local executor" else s"executor ${driver.executorId}"
-    private val ticketFailed = new AtomicBoolean
-    private val lending = new Lending(classLoader, driver.warn)
+    private val ticketFailed, ranOut = new AtomicBoolean
+    private val lending = new Lending(classLoader, driver.warn, if (settings.lendingIsSet) driver.warn else driver.info)
     private val reservations = new Reservations(
       settings,
       () => (conf.get("spark.app.id", "local"), conf.get("spark.app.name", "")),
@@ -75,6 +75,8 @@ private object ExecutorSide {
     private val python = new PythonSide(settings.autoLease, name, driver)
 
     @volatile private var plan: Either[String, Seq[GpuBudget]] = Left("the plugin is off")
+    @volatile private var smallerPool = Option.empty[String]
+    private var closed = false
     private var actual = Option.empty[Seq[GpuBudget]]
     @volatile private var services = Option.empty[GpuServices]
 
@@ -106,16 +108,45 @@ private object ExecutorSide {
           val automatic = job.autoLease && !tasks.hasSeveralGpus(task)
           val info = tasks.describe(task, sharers(budgets)).copy(reruns = job.reruns)
           if (automatic) python.watch(task)
-          serve(budgets).admit(task, info, tasks.gpuIndex(task), automatic)
+          val started = serve(budgets)
+          explainShortage(task)
+          started.admit(task, info, tasks.gpuIndex(task), automatic)
       }
       SparkInternals.setTaskProperty(task, Protocol.TicketProperty, ticket, shared = driver.local)
+    }
+
+    private def explainShortage(task: TaskContext): Unit = for (text <- smallerPool) {
+      task.addTaskFailureListener { (_: TaskContext, error: Throwable) =>
+        if (SmallPool.ranOut(error) && !ranOut.getAndSet(true))
+          driver.warn(s"RAPIDS ran out of GPU memory in task ${task.taskAttemptId()} on $name. $text")
+      }
+    }
+
+    /**
+     * A pool that lends has the whole card, so it must answer its neighbours before any task has come.
+     * Spark tells a plugin nothing of when the others have started, but its thread shows that.
+     */
+    private def serveOnceRapidsHasStarted(budgets: Seq[GpuBudget]): Unit = {
+      val starting = Thread.currentThread()
+      val thread = new Thread(
+        () => {
+          while (starting.getStackTrace.exists(_.getClassName.endsWith("PluginContainer"))) Thread.sleep(50)
+          // If this fails, the first task tries again and tells of it.
+          synchronized(if (!closed && Try(Rapids.readPoolBytes(classLoader)).isSuccess) Try(serve(budgets)))
+        },
+        "gpu-arbiter-start")
+      thread.setDaemon(true)
+      thread.start()
     }
 
     def close(): Unit = {
       reservations.close()
       Steering.undo()
       python.close()
-      synchronized(services.foreach(_.close()))
+      synchronized {
+        closed = true
+        services.foreach(_.close())
+      }
     }
 
     private def snapshots: Seq[Snapshot] =
@@ -133,6 +164,8 @@ private object ExecutorSide {
         }
       if (settings.lends) plan = plan.map(_.map(rehearse))
       plan.foreach(_.foreach(adopt))
+      for (why <- settings.lendingObstacle if !settings.lendingIsSet) driver.info(Checks.noLending(s" on $name", why))
+      plan.toOption.filter(_.exists(_.split.lends)).foreach(serveOnceRapidsHasStarted)
     }
 
     /** A pool that cannot lend is smaller than what was reserved for it. */
@@ -172,7 +205,7 @@ private object ExecutorSide {
       checks.noLeaseFits(split, place(budget)).foreach(driver.warn)
     }
 
-    /** Starts at the first task, when RAPIDS has started too and its pool can be read back. */
+    /** Starts by the first task, when RAPIDS has started too and its pool can be read back. */
     private def serve(budgets: Seq[GpuBudget]): GpuServices = synchronized {
       services.getOrElse {
         actual = actual.orElse(Some(budgets.map(readBack)))
@@ -201,6 +234,11 @@ private object ExecutorSide {
             s"${mib(planned.jvmPoolBytes)} MiB that ${Rapids.AllocSize} asked for.")
       }
       val result = lending.attach(budget.copy(split = found), place(budget))
+      smallerPool = settings.smallerPool(result.split, budget.gpu.atStart)
+      if (smallerPool.isDefined && !found.lends && settings.interceptsFailures) {
+        new OptionalPart(s"If RAPIDS runs out, ${place(budget)} may exit", driver.info)(
+          SmallPool.failOnlyTasks(classLoader))
+      }
       if (result.split.describe != planned.describe) announce(result)
       result
     }

@@ -114,7 +114,7 @@ private[rapids] object Guard {
   private val FirstIdleThread = 3L
 
   // RAPIDS's states of a thread. It has several for one that rolls back, which all begin alike.
-  private val Unknown = "UNKNOWN"
+  val Unknown = "UNKNOWN"
   private val Running = "THREAD_RUNNING"
   private val Blocked = "THREAD_BLOCKED"
   private val RolledBack = "THREAD_BUFN"

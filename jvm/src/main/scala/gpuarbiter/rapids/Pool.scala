@@ -49,6 +49,9 @@ private[rapids] final class Pool(rapids: Internals, ordinal: Int, val sizeBytes:
     if (bytes > 0 && excessBytes > 0 && spill(excessBytes) > 0) async.trimTo(limitBytes)
   }
 
+  /** Gives the card all that is not in use. */
+  def empty(): Unit = async.trimTo(0)
+
   /** Lowers the limit as far as RAPIDS's use allows, and returns whether a spill would help. */
   private def takeRoom(wantedBytes: Long): Boolean = {
     val roomBytes = (limitBytes - rapids.allocatedBytes) / Pool.AlignmentBytes * Pool.AlignmentBytes

@@ -52,6 +52,12 @@ class SettingsSuite extends TimedSuite {
     assert(floors("jvmPool" -> "75%").contains(Seq(10395, 10395, 10395)))
   }
 
+  test("under autoLease the pool lends, unless it is sized or told not to") {
+    def lends(conf: (String, String)*) = settings(("autoLease" -> "true") +: conf: _*).lends
+    assert(lends() && lends("budget" -> "50%") && lends("jvmPool" -> "2g", "lending" -> "true"))
+    assert(!lends("lending" -> "false") && !lends("jvmPool" -> "2g") && !lends(Rapids.AllocFraction -> "0.5"))
+  }
+
   test("a setting that keeps the pool from lending is named") {
     assert(settings("lending" -> " TRUE ", Rapids.Pool -> "Async").lends)
     assert(!settings("lending" -> "true", "mode" -> "observe").lends && !settings().lends)

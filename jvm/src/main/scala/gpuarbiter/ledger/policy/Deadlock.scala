@@ -70,7 +70,7 @@ private[ledger] object Deadlock {
   }
 
   /**
-   * All of them drop their margins. If that has not helped after 500 ms, the one with the cheapest
+   * The holders in all of them drop their margins. If that has not helped after 500 ms, the one with the cheapest
    * victim ends it: the one restarted least, or else the smallest.
    */
   private def amongExecutors(s: Situation): Option[AmongTasks] = s.state.tenancy.deadlockedMs.map { sinceMs =>
@@ -81,7 +81,7 @@ private[ledger] object Deadlock {
       // What it published is out of date once it has killed a task.
       s.state.shared.exists(_.id == id) && stuck.bytes == s.standings.stuckBytes
     })
-    AmongTasks(s.waits.onLeases, acts && s.state.elapsedMs(sinceMs) >= 2 * Timing.GraceMs && all.values.exists(_.inLine))
+    AmongTasks(s.waits.onLeases.filter(_.warm), acts && s.state.elapsedMs(sinceMs) >= 2 * Timing.GraceMs && all.values.exists(_.inLine))
   }
 
   private def withinGroup(s: Situation): Option[Deadlock] = s.waits.onLeases

@@ -121,10 +121,10 @@ test-all:
 
 soak: setup jars build/libs/torch.done
 	GPU_ARBITER_SEEDS=20000 $(call MVN,$(SCALA)) test \
-	  -Dsuites=gpuarbiter.ledger.sim.SimulationSuite,gpuarbiter.ledger.sim.NoHarmSuite
+	  -Dsuites=gpuarbiter.ledger.sim.SimulationSuite,gpuarbiter.ledger.sim.NoHarmSuite,gpuarbiter.ledger.sim.SharingSuite
 	GPU_ARBITER_JOBS=80 $(call PYTEST_WITH,torch) -n 2 tests/unedited/test_generated_jobs.py
 	GPU_ARBITER_POINTS=all $(call PYTEST_WITH,torch) -n 2 -rP --show-capture=stdout tests/auto/test_injection.py
-	$(RUN) -m pytest -s tests/slow/soak_checks.py
+	$(RUN) -m pytest -s tests/slow/soak_checks.py tests/slow/sharing_soak_checks.py
 	$(PYTEST_ON_RAPIDS) -s tests/slow/lending_soak_checks.py
 
 bench: setup build/libs/torch.done

@@ -18,6 +18,7 @@ import lending  # noqa: E402
 import load  # noqa: E402
 import overhead  # noqa: E402
 import rows  # noqa: E402
+import sharing  # noqa: E402
 import throughput  # noqa: E402
 from simgpu import Host, exact_card  # noqa: E402
 from support.sessions import Sessions  # noqa: E402
@@ -66,11 +67,11 @@ def headline(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["overhead", "lending", "load", "throughput", "automatic", "model"]
+    parts = ["overhead", "lending", "load", "throughput", "automatic", "model", "sharing"]
     parser.add_argument("--only", choices=parts, nargs="+", help="print, and write nothing")
     only = parser.parse_args().only
     parts = only or parts
-    for module in (overhead, lending, load, automatic):
+    for module in (overhead, lending, load, automatic, sharing):
         pyspark.cloudpickle.register_pickle_by_value(module)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -88,6 +89,7 @@ def main():
             unedited += automatic.minilm(sessions)
     unedited += automatic.throughput() if unedited else []
     unedited += automatic.large_model() if "model" in parts else []
+    unedited += sharing.measure() if "sharing" in parts else []
     results += throughput.measure() if "throughput" in parts else []
     text = (
         f"Measured on {os.cpu_count()} {platform.machine()} cores with Spark {pyspark.__version__} "

@@ -1,5 +1,5 @@
 """`make demo`: one job beside a RAPIDS-sized pool, without the plugin and with it; then
-lending; then a whole pipeline."""
+lending; then a whole pipeline; then two applications."""
 
 import importlib.util
 import os
@@ -66,7 +66,9 @@ def main(folder):
     lending = run(env, [ROOT / "tests/demo_lending.py"], "")
     print("A pipeline without lending. Each job meets what the earlier ones left in the workers:")
     pipeline = run(env, [ROOT / "tests/demo_pipeline.py"], "")
-    failed = [done for done in (with_plugin, lending, pipeline) if done.returncode]
+    print("Two applications on the card, with only the plugin and spark.gpuArbiter.autoLease=true:")
+    sharing = run(env, [ROOT / "tests/demo_sharing.py"], "")
+    failed = [done for done in (with_plugin, lending, pipeline, sharing) if done.returncode]
     for done in failed:
         print(done.stderr[-3000:])
     refusals = host.failed_allocations() if host else 0

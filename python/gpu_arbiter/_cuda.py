@@ -61,9 +61,14 @@ def total_bytes(ordinal: int) -> int:
 def current_device() -> Device | None:
     """The GPU that this thread is using, or else the first."""
     found = devices()
+    return found[current_ordinal()] if found else None
+
+
+def current_ordinal() -> int:
+    """The same, without starting CUDA."""
     current = ctypes.c_int(0)
-    _succeeds("cuCtxGetDevice", ctypes.byref(current))
-    return found[current.value] if found else None
+    _call_if_loaded("cuCtxGetDevice", ctypes.byref(current))
+    return current.value
 
 
 def devices() -> list[Device]:

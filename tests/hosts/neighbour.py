@@ -13,16 +13,16 @@ from pyspark.sql import SparkSession
 
 import gpu_arbiter
 from rapids.standin import etl_jar, standin_jar
-from support.sessions import JAVA_OPTIONS, QUIET, RAPIDS, ROOT, environment, in_background
+from support.sessions import JAVA_OPTIONS, QUIET, RAPIDS, ROOT, in_background
 from support.work import Signals
 
 
 class Neighbour:
     """It runs in local mode, so its JVM is its executor."""
 
-    def __init__(self, host, folder):
+    def __init__(self, variables, folder):
         self._answers, self._orders = Signals(folder), 0
-        env = os.environ | environment(host)
+        env = dict(os.environ) | dict(variables)
         env["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'python'}"
         self._process = subprocess.Popen(
             [sys.executable, "-m", "hosts.neighbour", folder],
@@ -32,11 +32,14 @@ class Neighbour:
             start_new_session=True,
         )
 
-    def start(self, master="local[2]", *, name="neighbour", rapids=False, **settings):
-        """Stops its last session, and starts one with these `spark.gpuArbiter.` settings."""
+    def start(self, master="local[2]", *, name="neighbour", rapids=None, **settings):
+        """Stops its last session, and starts one with these `spark.gpuArbiter.` settings.
+
+        `rapids` is the settings of a stand-in for RAPIDS, if it is to have one.
+        """
         conf = {f"spark.gpuArbiter.{key}": str(value) for key, value in settings.items()}
         conf |= {"spark.master": master, "spark.app.name": name}
-        conf |= {"spark.plugins": RAPIDS if rapids else ""} | (rapids if isinstance(rapids, dict) else {})
+        conf |= {"spark.plugins": "" if rapids is None else RAPIDS} | (rapids or {})
         self.stop()
         self.jvm_pid = self.submit(lambda _: _start(conf)).result(120)
 
@@ -65,6 +68,7 @@ def _start(conf):
     launch = {
         "spark.jars": f"{standin_jar()},{etl_jar()}",
         "spark.driver.extraJavaOptions": JAVA_OPTIONS,
+        "spark.log.level": "ERROR",
     }
     builder = SparkSession.builder.config(map=QUIET | launch | conf)
     return gpu_arbiter.configure(builder).getOrCreate()._jvm.ProcessHandle.current().pid()

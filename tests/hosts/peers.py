@@ -45,4 +45,8 @@ def live(node_dir):
 
 
 def budgets_mb(node_dir):
-    return sorted(reservation.budget_bytes // MIB for reservation in live(node_dir) if reservation.budget_bytes)
+    return sorted(
+        reservation.budget_bytes // MIB
+        for reservation in live(node_dir)
+        if reservation.budget_bytes
+    )

@@ -15,7 +15,7 @@ from hosts.cluster import all_at_once, fill
 from hosts.neighbour import Neighbour
 from hosts.peers import budgets_mb, live
 from rapids.etl import Etl
-from support.sessions import gpu_status, in_background, run_tasks
+from support.sessions import environment, gpu_status, in_background, run_tasks
 from support.work import allocate, eventually, hold, holding
 
 FRACTION = {
@@ -26,7 +26,7 @@ FRACTION = {
 
 @pytest.fixture(scope="module")
 def other_jvm(jvm_sessions, tmp_path_factory):
-    neighbour = Neighbour(jvm_sessions.host, tmp_path_factory.mktemp("neighbour"))
+    neighbour = Neighbour(environment(jvm_sessions.host), tmp_path_factory.mktemp("neighbour"))
     yield neighbour
     neighbour.close()
 
@@ -115,7 +115,9 @@ def test_an_idle_model_makes_way_and_its_notebook_works_afterwards(sessions, oth
     assert status(spark).totals.preemptions == sessions.host.failed_allocations() == 0
 
 
-def test_an_idle_pool_lends_to_another_application_and_takes_that_back(sessions, other, recipe, signals):
+def test_an_idle_pool_lends_to_another_application_and_takes_that_back(
+    sessions, other, recipe, signals
+):
     spark = sessions.start(rapids=True, **recipe)
     other.start("local[1]", **recipe)
     other.submit(one_task(partial(predict, 9000))).result(60)
@@ -194,7 +196,7 @@ def test_a_neighbour_that_is_stopped_as_it_waits_or_killed_as_it_holds_keeps_nob
             signals.set(f"{name}-inside")
             signals.wait(f"{name}-leave", 300)
 
-    doomed = Neighbour(sessions.host, tmp_path)
+    doomed = Neighbour(environment(sessions.host), tmp_path)
     try:
         doomed.start(**recipe)
         spark = sessions.start(**recipe)

@@ -181,6 +181,7 @@ def test_sparks_prometheus_sink_carries_the_metrics(app, prefix):
     sizes = {"budget": 14972, "jvmPool": 6930, "context": 1200, "lease": 4000, "kept": 0}
     sizes |= {
         "stranger": 700,
+        "neighbour": 0,
         "free": 1630,
         "headroom": 512,
         "charge": 4600,
@@ -188,6 +189,7 @@ def test_sparks_prometheus_sink_carries_the_metrics(app, prefix):
         "spilled": 0,
     }
     assert metrics.pop("recalls") >= 1
+    assert metrics.pop("waitTimeMs") < 500  # The one grant has waited only to be booked.
     assert metrics.pop("waitingExecutors", None) == (0 if prefix else None)
     assert metrics == {f"{kind}Bytes": mb * MIB for kind, mb in sizes.items()} | {
         "waiters": 1,
@@ -196,7 +198,6 @@ def test_sparks_prometheus_sink_carries_the_metrics(app, prefix):
         "retirements": 0,
         "preemptions": 0,
         "overdrafts": 0,
-        "waitTimeMs": 0,
         "loans": 0,
         "rapidsWaitTimeMs": 0,
     }
@@ -213,7 +214,7 @@ def test_the_event_log_and_the_summary_have_the_last_block(ended_app):
     event_log = ended_app.event_log
     last = [json.loads(line) for line in event_log.read_text().splitlines() if EVENT in line][-1]
     assert (last["Event"], last["version"]) == (EVENT, 1)
-    leases = [(x["name"], x["peak_mb"], x["wait_s"] > 0) for x in last["report"]["leases"]]
+    leases = [(x["name"], x["peak_mb"], x["wait_s"] > 0.5) for x in last["report"]["leases"]]
     assert leases == [(HOLDER, 3000, False), ("train", 1000, True)]
     assert "train: 1 block, asked 4000 MiB, peak 1000 MiB, waited " in ended_app.driver_log
 

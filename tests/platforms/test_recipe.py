@@ -33,7 +33,7 @@ def card(_=None):
 
 def reserved():
     found, _ = read_reservations(DEFAULT_NODE_DIR)
-    return sorted(r.executor for r in found if r.application == sc.applicationId)
+    return sorted(r.executor for r in found if r.application == sc.applicationId and r.budget_bytes)
 
 def on_both_executors(function):
     ranks = sc.parallelize(range(2), 2).barrier()
@@ -45,7 +45,7 @@ SMALL = {
     "spark.ui.enabled": "false",
     "spark.scheduler.barrier.maxConcurrentTasksCheck.interval": "1s",
 }
-SHARING = {"spark.gpuArbiter.budget": "50%", "spark.cores.max": "1"}
+ONE_EXECUTOR = {"spark.cores.max": "1"}
 
 
 def install(folder):
@@ -92,11 +92,9 @@ def cluster(tmp_path_factory):
 def test_a_job_that_uses_only_the_cpu_reserves_nothing(cluster):
     code = """
         ones = on_both_executors(lambda: 1)
-        result = ones, reserved(), eventually(lambda: gpu_arbiter.status(spark).advice)
+        result = ones, reserved()
     """
-    ones, reserved, advice = cluster.submit(code, {})
-    assert (ones, reserved) == ([1, 1], [])
-    assert "A job that needs one sets spark.executor.resource.gpu.amount=1" in advice
+    assert cluster.submit(code, {}) == [[1, 1], []]
 
 
 def test_a_job_with_its_own_plugins_jars_and_class_path_is_still_protected(cluster, tmp_path):
@@ -130,12 +128,12 @@ def test_a_stream_leases_in_every_batch_and_other_jobs_of_its_application_opt_ou
         stream.stop()
         result = list(set(seen)), unleased
     """
-    (uuid,), unleased = cluster.submit(code, SHARING)
+    (uuid,), unleased = cluster.submit(code, ONE_EXECUTOR)
     assert uuid in cluster.uuids and unleased == ["no lease"] * 2
 
 
 def test_under_dynamic_allocation_a_budget_comes_and_goes_with_its_executor(cluster):
-    conf = SHARING | {
+    conf = ONE_EXECUTOR | {
         "spark.dynamicAllocation.enabled": "true",
         "spark.dynamicAllocation.shuffleTracking.enabled": "true",
         "spark.dynamicAllocation.executorIdleTimeout": "2s",

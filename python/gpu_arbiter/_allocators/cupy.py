@@ -49,6 +49,7 @@ class CupyAllocator(Allocator):
 
         def arm() -> None:
             _Asking.first_use = functools.partial(hook.use, "grow", error=error)
+            _Asking.only_allocations = hook.awaits_allocation
             if not isinstance(cuda.get_allocator(), _Asking):  # Nothing hears of its allocations.
                 arm_names()
 
@@ -217,7 +218,8 @@ def _watch_call(owner: Any, name: str) -> None:
 
     @functools.wraps(function)
     def use_and_call(*args: Any, **kwargs: Any) -> Any:
-        _note_use()
+        if _Asking.first_use and not _Asking.only_allocations():
+            _note_use()
         return function(*args, **kwargs)
 
     if isinstance(owner, type):
@@ -299,6 +301,7 @@ class _Asking:
     """The default pool's ``malloc``. It tells the hook of a first use, and asks for room."""
 
     first_use: Callable[[], bool] | None = None
+    only_allocations: Callable[[], bool]
 
     def __init__(self, cuda: Any, pool: Any) -> None:
         self._cuda = cuda

@@ -20,6 +20,9 @@ MakeError = Callable[[str], Exception]
 class Hook(Protocol):
     def in_task(self) -> bool: ...
 
+    def awaits_allocation(self) -> bool:
+        """Whether only an allocation is to count as a use, since only that shows the card."""
+
     def use(self, start: Start | None, module: Any = None, error: MakeError = MemoryError) -> bool:
         """Waits for the lease or, with no ``start``, only caps ``module``.
 

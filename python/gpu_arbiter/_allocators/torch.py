@@ -48,11 +48,16 @@ class TorchAllocator(Allocator):
             return "auto" if _patch_for(module).obstacle else "grow"
 
         def lease() -> None:
-            if hook.in_task():
+            if hook.in_task() and not (first_start() == "grow" and hook.awaits_allocation()):
                 hook.use(first_start(), error=cuda.OutOfMemoryError)
+
+        def follow() -> None:
+            if hook.awaits_allocation():
+                hook.use("grow", error=cuda.OutOfMemoryError)
 
         def arm() -> None:
             if hook.in_task():
+                _patch_for(module).before_use = follow
                 _patch_for(module).expect_use()
                 if _patch_for(module).obstacle and cuda._initialized:
                     arm_names()

@@ -66,11 +66,13 @@ class Patch:
     Attributes:
         obstacle: Why it cannot work in this process, if it cannot.
         listeners: By device.
+        before_use: Comes before ``on_use``, and may add the listener for that device.
     """
 
     def __init__(self, torch: Any) -> None:
         self.obstacle: str | None = None
         self.listeners: dict[int, Listener] = {}
+        self.before_use: Callable[[], None] = lambda: None
         self._torch = torch
         self._installed = self._tested = self._heard = False
         if os.environ.get("GPU_ARBITER_PATCH_TORCH") == "0":
@@ -156,6 +158,7 @@ class Patch:
 
     def _on_use(self, *_: int) -> bool:
         self._torch.cuda._lazy_init()  # TorchScript starts CUDA without telling Python.
+        self.before_use()
         if listener := self._listener():
             listener.on_use()
         return True

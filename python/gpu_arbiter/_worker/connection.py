@@ -9,7 +9,7 @@ from typing import Any
 
 from gpu_arbiter._foreign import ignoring
 
-PROTOCOL = 10
+PROTOCOL = 11
 
 # Far above any GPU. The executor drops a connection that sends a number past twice this.
 MAX_BYTES = 1 << 49

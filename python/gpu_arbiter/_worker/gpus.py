@@ -102,9 +102,9 @@ _leased: dict[int, LeasedGpu] = {}
 _warned = False
 
 
-def find(asked: bool = True) -> Gpu:
+def find(asked: bool = True, ticket: task.Ticket | None = None) -> Gpu:
     """The running task's GPU, or outside a task the current one. Raises ``NoGpuError``."""
-    ticket = task.current_ticket()
+    ticket = ticket or task.current_ticket()
     if ticket is None:
         return _outside_task()
     if ticket.mode == "off":

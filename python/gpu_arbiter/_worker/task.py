@@ -16,7 +16,7 @@ from gpu_arbiter._worker.connection import PROTOCOL, call
 
 TICKET_PROPERTY = "gpuArbiter.ticket"
 _FOLDER_VARIABLE = "GPU_ARBITER_FOLDER"
-_ANSWER_TIMEOUT_S = 30
+ANSWER_TIMEOUT_S = 30
 
 # Spark has run a task in this very process, or in the one from which it was forked.
 _has_had_context = False
@@ -35,6 +35,8 @@ class Ticket(NamedTuple):
     visible_devices: str | None
     ranks: int | None = None
     auto: bool | None = None
+    follows: bool | None = None
+    cards: dict[str, int] | None = None
 
     def __repr__(self) -> str:
         # Tracebacks can show local variables, and the token must stay out of logs.
@@ -57,18 +59,22 @@ def current_ticket() -> Ticket | None:
     return None if _has_had_context else ask_executor_for_ticket()
 
 
+def executor_address() -> Any:
+    """``None`` unless an executor of this user, that still runs, started this process."""
+    if _FOLDER_VARIABLE in os.environ:
+        path = os.path.join(os.environ[_FOLDER_VARIABLE], "executor.json")
+        with ignoring(OSError), open(path) as file:
+            return json.load(file)
+    return None
+
+
 def ask_executor_for_ticket() -> Ticket | None:
     """For a worker's child process: the ticket of the task that its worker is running now."""
     global _childs_ticket
-    if _FOLDER_VARIABLE not in os.environ:
-        return None
-    path = os.path.join(os.environ[_FOLDER_VARIABLE], "executor.json")
-    with ignoring(OSError) as absence, open(path) as file:
-        address = json.load(file)
-    if absence.text:  # No executor of this user, that still runs, started this process.
+    if (address := executor_address()) is None:
         return None
     question = {"type": "whose", "secret": address["secret"], "pid": os.getpid()}
-    answer = call(address["port"], question, _ANSWER_TIMEOUT_S)
+    answer = call(address["port"], question, ANSWER_TIMEOUT_S)
     if answer["type"] == "goodbye":
         raise ArbiterUnavailableError(
             "The executor that started this process does not say which task it belongs to: "
@@ -96,7 +102,7 @@ def _parse(text: str | None) -> Ticket:
             "remove other versions of spark-gpu-arbiter from the workers."
         )
     keys = ("mode", "noGpu", "port", "token", "uuid", "ordinal", "visibleDevices", "ranks", "auto")
-    return Ticket(*map(fields.get, keys))
+    return Ticket(*map(fields.get, (*keys, "follows", "cards")))
 
 
 def current_context() -> Any:

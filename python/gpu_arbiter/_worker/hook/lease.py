@@ -13,9 +13,9 @@ from gpu_arbiter._allocators.blocks import Start, stack
 from gpu_arbiter._allocators.library import MakeError
 from gpu_arbiter._errors import LeaseDeadlockError, LeaseTimeoutError, LeaseTooLargeError
 from gpu_arbiter._libraries import library
-from gpu_arbiter._worker import gpus, task, threads
+from gpu_arbiter._worker import following, gpus, task, threads
 from gpu_arbiter._worker.growth import GrowingLease
-from gpu_arbiter._worker.hook import state
+from gpu_arbiter._worker.hook import state, work
 from gpu_arbiter._worker.lease import asked, discard
 
 _REFUSALS = (LeaseDeadlockError, LeaseTimeoutError, LeaseTooLargeError)
@@ -72,6 +72,17 @@ class Hook:
             self._use(None, module)
         self._arms.append(arm := kind.watch_uses(module, self))
         arm()
+
+    @_boundary.entry(plain=_boundary.nothing)
+    def awaits_allocation(self) -> bool:
+        """Whether the lease is to follow the job to one of several cards."""
+        with state.guarded():
+            return (
+                state.in_task()
+                and following.follows(task.current_ticket())
+                and len(following.uuids()) > 1
+            )
+        return False
 
     def arm(self) -> None:
         for arm in self._arms[:]:
@@ -134,7 +145,12 @@ class Hook:
         if not state.in_task():
             return False
         with state.guarded():
-            if lease := _bottom() or self._open():
+            allocating = start == "grow" and self.awaits_allocation()
+            lease = _bottom()
+            unused = lease if allocating and lease and not lease.started else None
+            if unused and unused.gpu.uuid != following.card_in_use(allocating):
+                self.close(None)
+            if lease := _bottom() or self._open(allocating):
                 if start:
                     with _cuda.DeviceKeeping(lease.started or lease.cap.observing):
                         lease.start(start)
@@ -142,9 +158,11 @@ class Hook:
                     lease.cap.on_import(module)
         return True
 
-    def _open(self) -> UnaskedLease | None:
+    def _open(self, allocating: bool) -> UnaskedLease | None:
         ticket = None if asked or stack else task.current_ticket()
-        if ticket and isinstance(gpu := gpus.find(asked=False), gpus.LeasedGpu):
+        if ticket and following.follows(ticket):
+            ticket = work.announced(ticket, following.card_in_use(allocating))
+        if ticket and isinstance(gpu := gpus.find(False, ticket), gpus.LeasedGpu):
             self._has_used_gpu = True
             gpu.cap.before_unleased_use = lambda: self._has_used_gpu or self._use(None)
             with _cuda.DeviceKeeping():

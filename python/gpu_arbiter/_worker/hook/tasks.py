@@ -134,10 +134,10 @@ def _resting(batches: Iterable[Any]) -> Iterator[Any]:
 def _end_task(error: BaseException | None) -> None:
     state.worker_pid = None
     _tell_lease("close", error)
+    if _ticket is not None:
+        with state.guarded():
+            work.announce_failure(_ticket, error) if error else work.announce_cards(_ticket)
     if error:
-        if _ticket is not None:
-            with state.guarded():
-                work.announce_failure(_ticket, error)
         _hide_our_frames(error)
 
 

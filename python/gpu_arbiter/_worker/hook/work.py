@@ -25,6 +25,10 @@ _CONTAINERS = (dict, list, tuple)
 # What this process's children had used as its task began. It changes whenever one of them ends.
 _children_usage: object = None
 
+# What the running task has said of its code, and the ports to which it has said that.
+_runs: dict[str, object] = {}
+_told: set[int] = set()
+
 
 def announce(ticket: Ticket, function: object) -> bool:
     """Returns whether that code has used the GPU unseen, and so is to take its lease at once."""
@@ -34,16 +38,44 @@ def announce(ticket: Ticket, function: object) -> bool:
     sites = sorted({f"{f.__code__.co_filename}:{f.__code__.co_firstlineno}" for f in functions})
     code = f"{zlib.crc32(repr(sites).encode(errors='replace')):08x}"
     state.name_prefix = _prefix(functions)
-    facts = {"token": ticket.token, "pid": os.getpid(), "code": code}
+    _runs.update(type="runs", token=ticket.token, pid=os.getpid(), code=code)
+    _told.clear()
+    if not ticket.follows:
+        return _tell(ticket.port)
+    leasing = [uuid for uuid, port in (ticket.cards or {}).items() if _tell(port)]
+    if leasing:
+        load("_worker.following").latest_uuid = leasing[0]
+    return bool(leasing)
+
+
+def _tell(port: int) -> bool:
+    _told.add(port)
     # With no answer it goes on: it may not need the GPU, or else its request says what is wrong.
-    return bool(call(ticket.port, {"type": "runs", **facts}).get("lease"))
+    return bool(call(port, _runs).get("lease"))
+
+
+def announced(ticket: Ticket, uuid: str) -> Ticket:
+    """The task's ticket for that card, whose ledger may be new and is then told of its code."""
+    found: Ticket = load("_worker.following").ticket_for(ticket, uuid)
+    if _runs.get("pid") == os.getpid() and found.port not in _told:
+        _tell(found.port)
+    return found
+
+
+def announce_cards(ticket: Ticket) -> list[Ticket]:
+    """As a task ends. A library that takes no lease may have used a card that has no ledger yet."""
+    if not ticket.follows:
+        return [ticket]
+    return [announced(ticket, uuid) for uuid in load("_worker.following").cards_with_contexts()]
 
 
 def announce_failure(ticket: Ticket, error: BaseException) -> None:
     """Only if the GPU may be the cause. A worker that was refused a context never shows in NVML."""
     if load("_cuda").has_started() or _has_run_child():
         ran_out = load("_worker.diagnosis").reads_as_out_of_memory(error)
-        call(ticket.port, {"type": "raised", "token": ticket.token, "ranOut": ran_out})
+        tickets = announce_cards(ticket)
+        for each in tickets or [announced(ticket, load("_worker.following").card_in_use(True))]:
+            call(each.port, {"type": "raised", "token": ticket.token, "ranOut": ran_out})
 
 
 def _has_run_child() -> bool:

@@ -28,9 +28,11 @@ final class Checks(conf: Map[String, String]) {
     if (settings.mode == Mode.Off) settings.unreadable.map("Ignored under mode=off: " + _)
     else
       oldSpark(SPARK_VERSION).toList ++ missingPlugin ++ laterClashes ++ addressSpace ++
-        settings.droppedKey ++ severalGpus ++ settings.lendingObstacle.filter(_ => settings.lendingIsSet).map { why =>
-          s"${noLending("", why)} Change that, or remove ${Setting.Lending.key}."
-        }
+        settings.droppedKey ++ severalGpus ++ settings.lendingObstacle
+          .filter(_ => settings.lendingIsSet)
+          .map { why =>
+            s"${noLending("", why)} Change that, or remove ${Setting.Lending.key}."
+          }
 
   /** True of the set-up, but a problem only for some jobs. */
   def notes: Seq[String] =

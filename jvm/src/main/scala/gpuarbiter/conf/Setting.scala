@@ -121,7 +121,8 @@ object Setting {
     flag,
     "true under `autoLease`, unless `jvmPool` or a setting of RAPIDS sizes the pool",
     "The RAPIDS pool takes the whole budget, and [lends](etl-then-fit.md#lending) it on demand, " +
-      "to Python and to other executors.")
+      "to Python and to other executors."
+  )
 
   val AutoLease = new Setting(
     "autoLease",

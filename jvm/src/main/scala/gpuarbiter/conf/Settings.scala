@@ -45,7 +45,11 @@ final class Settings(conf: Map[String, String]) {
   /** What an executor holds before its first task. */
   def standingAtStart(split: Split): Standing =
     if (hasBudget) Standing.firm(split.budgetBytes, 0)
-    else Standing(split.jvmBytes, split.jvmContextBytes + split.jvmFloorBytes, promisedBytes = split.jvmBytes)
+    else
+      Standing(
+        split.jvmBytes,
+        split.jvmContextBytes + split.jvmFloorBytes,
+        promisedBytes = split.jvmBytes)
 
   private def listed(key: String) =
     conf.getOrElse(key, "").split(',').map(_.trim).filter(_.nonEmpty).toList
@@ -71,6 +75,12 @@ final class Settings(conf: Map[String, String]) {
    */
   def choosesGpu: Boolean = jvmUsesGpu || slots.local || !conf.contains(slots.executorGpusKey) ||
     slots.executorGpus.isEmpty && hasBudget
+
+  /** Whether, where Spark assigns no GPU, automatic leases follow a job to the one that it uses. */
+  def followsJobs: Boolean = mode == Mode.Enforce && autoLease && !hasBudget
+
+  /** For a GPU on which only Python works. */
+  def withoutJvm: Settings = new Settings(conf -- PluginKeys - JvmPool.key)
 
   private def obstacle: Option[String] =
     rapids.fold(Option(s"${Rapids.Plugin} is not among the plugins"))(_.lendingObstacle)
@@ -199,10 +209,13 @@ final class Settings(conf: Map[String, String]) {
   /** What to tell the user if RAPIDS runs out, where it has less than it would take alone. */
   def smallerPool(split: Split, card: CardMemory): Option[String] = for {
     theirs <- rapids if mode == Mode.Enforce && split.jvm == JvmUse.Pooled
-    aloneBytes = theirs.sizing.poolBytes(card, contextBytes(card)) if split.jvmPoolBytes < aloneBytes
+    aloneBytes = theirs.sizing.poolBytes(card, contextBytes(card))
+    if split.jvmPoolBytes < aloneBytes
   } yield {
     val lend = if (split.lends || obstacle.isDefined) Nil else List(s"set ${Lending.key}=true")
-    val keys = List(JvmPool -> !split.lends, Budget -> hasBudget).collect { case (s, true) => s"raise ${s.key}" }
+    val keys = List(JvmPool -> !split.lends, Budget -> hasBudget).collect { case (s, true) =>
+      s"raise ${s.key}"
+    }
     s"The plugin gave it a pool of ${mib(split.jvmPoolBytes)} MiB, where alone it would take " +
       s"${mib(aloneBytes)}. For more, ${(lend ++ keys :+ s"set ${ModeSetting.key}=off").mkString(", or ")}."
   }

@@ -43,7 +43,8 @@ private[executor] final class Candidate(
   /** Its budget, or why what is firm and the strangers rule that out. */
   private val plan: Either[String, GpuBudget] =
     try {
-      val budget = GpuBudget(gpu.copy(atStart = card), settings.split(card, limitBytes), strangerBytes)
+      val budget =
+        GpuBudget(gpu.copy(atStart = card), settings.split(card, limitBytes), strangerBytes)
       settings.tooFull(card, strangerBytes + neighbours.firmBytes).toLeft(budget)
     } catch { case e: IllegalArgumentException => Left(e.getMessage) }
 
@@ -73,7 +74,8 @@ private[executor] final class Candidate(
     .filterOrElse(hasRoom, s"It needs ${mib(wantBytes)} MiB, and is in the line for that.")
     .left
     .map { why =>
-      val strangers = Some(mib(strangerBytes)).filter(_ > 0).map(m => s"other processes with $m MiB")
+      val strangers =
+        Some(mib(strangerBytes)).filter(_ > 0).map(m => s"other processes with $m MiB")
       val holding = neighbours.all.filter(_.standing.budgetBytes > 0)
       val holders = holding.sortBy(-_.standing.budgetBytes).map(_.describe) ++ strangers
       s"${(gpu.name +: gpu.uuid.toList).mkString(" ")}: $why" +

@@ -12,7 +12,7 @@ import org.apache.spark.api.plugin.{ExecutorPlugin, PluginContext}
 import gpuarbiter.budget.JvmUse
 import gpuarbiter.budget.Sizes.mib
 import gpuarbiter.conf.{Checks, Mode, Setting, Settings}
-import gpuarbiter.device.Steering
+import gpuarbiter.device.{Cuda, Steering}
 import gpuarbiter.faults.OptionalPart
 import gpuarbiter.ledger.Snapshot
 import gpuarbiter.rapids.{Rapids, SmallPool}
@@ -65,14 +65,16 @@ private object ExecutorSide {
     private val classLoader = Thread.currentThread().getContextClassLoader
     private val name = if (driver.local) "the local executor" else s"executor ${driver.executorId}"
     private val ticketFailed, ranOut = new AtomicBoolean
-    private val lending = new Lending(classLoader, driver.warn, if (settings.lendingIsSet) driver.warn else driver.info)
+    private val lending =
+      new Lending(classLoader, driver.warn, if (settings.lendingIsSet) driver.warn else driver.info)
     private val reservations = new Reservations(
       settings,
       () => (conf.get("spark.app.id", "local"), conf.get("spark.app.name", "")),
       driver.executorId,
       driver.warn)
 
-    private val python = new PythonSide(settings.autoLease, name, driver)
+    private val python = new PythonSide(settings.autoLease, name, open, driver)
+    private val placement = new Placement(settings, addresses, reservations, name, driver)
 
     @volatile private var plan: Either[String, Seq[GpuBudget]] = Left("the plugin is off")
     @volatile private var smallerPool = Option.empty[String]
@@ -102,23 +104,50 @@ private object ExecutorSide {
     private def giveTicket(task: TaskContext): Unit = {
       val ticket = plan match {
         case Left(_) if !enforcing => Protocol.offTicket
-        case Left(why) => Protocol.noGpuTicket(why)
-        case Right(budgets) =>
+        case Left(why) if !follows => Protocol.noGpuTicket(why)
+        case _ =>
+          val budgets = plan.getOrElse(Nil)
           val job = settings.ofJob(task.getLocalProperty)
           val automatic = job.autoLease && !tasks.hasSeveralGpus(task)
           val info = tasks.describe(task, sharers(budgets)).copy(reruns = job.reruns)
           if (automatic) python.watch(task)
           val started = serve(budgets)
           explainShortage(task)
-          started.admit(task, info, tasks.gpuIndex(task), automatic)
+          val token = started.admit(task, info)
+          Protocol.ticket(
+            plan.map(_ => started.addresses(tasks.gpuIndex(task))),
+            token,
+            sys.env.get(Cuda.Visible),
+            observing = !enforcing,
+            automatic,
+            info.barrierTasks,
+            Some(started.addresses).filter(_ => follows)
+          )
       }
       SparkInternals.setTaskProperty(task, Protocol.TicketProperty, ticket, shared = driver.local)
     }
 
+    /** It has taken no GPU, or one of several. Either way, unedited code may use another. */
+    private def follows = settings.followsJobs && addresses.isEmpty &&
+      plan.fold(
+        _ => !settings.choosesGpu,
+        _.exists(b => b.gpu.uuid.isDefined && b.gpu.ordinal.isEmpty))
+
+    private def open(uuid: String): Either[String, Protocol.Address] =
+      services.filter(_ => follows).toRight(s"$name serves only its own GPUs").flatMap {
+        _.open(uuid) {
+          val budget = placement.further(uuid)
+          budget
+            .fold(why => driver.warn(s"Work on $uuid is not protected on $name: $why."), announce)
+          budget
+        }
+      }
+
     private def explainShortage(task: TaskContext): Unit = for (text <- smallerPool) {
       task.addTaskFailureListener { (_: TaskContext, error: Throwable) =>
         if (SmallPool.ranOut(error) && !ranOut.getAndSet(true))
-          driver.warn(s"RAPIDS ran out of GPU memory in task ${task.taskAttemptId()} on $name. $text")
+          driver.warn(
+            s"RAPIDS ran out of GPU memory in task ${task.taskAttemptId()} on $name. $text")
       }
     }
 
@@ -130,11 +159,14 @@ private object ExecutorSide {
       val starting = Thread.currentThread()
       val thread = new Thread(
         () => {
-          while (starting.getStackTrace.exists(_.getClassName.endsWith("PluginContainer"))) Thread.sleep(50)
+          while (starting.getStackTrace.exists(_.getClassName.endsWith("PluginContainer")))
+            Thread.sleep(50)
           // If this fails, the first task tries again and tells of it.
-          synchronized(if (!closed && Try(Rapids.readPoolBytes(classLoader)).isSuccess) Try(serve(budgets)))
+          synchronized(
+            if (!closed && Try(Rapids.readPoolBytes(classLoader)).isSuccess) Try(serve(budgets)))
         },
-        "gpu-arbiter-start")
+        "gpu-arbiter-start"
+      )
       thread.setDaemon(true)
       thread.start()
     }
@@ -153,32 +185,37 @@ private object ExecutorSide {
       services.fold(plan.getOrElse(Nil).map(budget => Snapshot.idle(budget.split)))(_.snapshots)
 
     private def findGpus(): Unit = {
-      plan =
-        new Placement(settings, addresses, reservations, name, driver).budgets().left.map { why =>
-          val text = s"$name on host ${driver.host} has no usable GPU: $why"
-          // Elsewhere a host with no GPU is nothing unusual.
-          val expected = settings.jvmUsesGpu || addresses.nonEmpty
-          if (expected) driver.warn(text.capitalize) else driver.info(text.capitalize)
-          driver.send(Messages.NoGpu(s"${text.capitalize}."))
-          text
-        }
+      plan = placement.budgets().left.map { why =>
+        val text = s"$name on host ${driver.host} has no usable GPU: $why"
+        // Elsewhere a host with no GPU is nothing unusual.
+        val expected = settings.jvmUsesGpu || addresses.nonEmpty
+        if (expected) driver.warn(text.capitalize) else driver.info(text.capitalize)
+        driver.send(Messages.NoGpu(s"${text.capitalize}."))
+        text
+      }
       if (settings.lends) plan = plan.map(_.map(rehearse))
       plan.foreach(_.foreach(adopt))
-      for (why <- settings.lendingObstacle if !settings.lendingIsSet) driver.info(Checks.noLending(s" on $name", why))
+      for (why <- settings.lendingObstacle if !settings.lendingIsSet)
+        driver.info(Checks.noLending(s" on $name", why))
       plan.toOption.filter(_.exists(_.split.lends)).foreach(serveOnceRapidsHasStarted)
     }
 
     /** A pool that cannot lend is smaller than what was reserved for it. */
     private def rehearse(reserved: GpuBudget): GpuBudget = {
       val budget = lending.rehearse(reserved, place(reserved))
-      Try(reservations.publish(budget.gpu, settings.standingAtStart(budget.split), budget.strangerBytes))
+      Try(
+        reservations
+          .publish(budget.gpu, settings.standingAtStart(budget.split), budget.strangerBytes))
       budget
     }
 
     /** How many executors of this application may be on its GPU with no budget. */
     private def sharers(budgets: Seq[GpuBudget]): Int =
       if (settings.hasBudget || addresses.nonEmpty) 1
-      else Try(reservations.ownApplication(budgets.head.gpu)).toOption.flatten.getOrElse(Int.MaxValue)
+      else
+        budgets.headOption
+          .flatMap(b => Try(reservations.ownApplication(b.gpu)).toOption.flatten)
+          .getOrElse(Int.MaxValue)
 
     private def place(budget: GpuBudget): String = {
       val which = budget.gpu.ordinal.filter(_ => addresses.size > 1).fold("")(n => s", GPU $n")

@@ -10,7 +10,6 @@ import org.apache.spark.{SparkEnv, TaskContext}
 import org.slf4j.LoggerFactory
 
 import gpuarbiter.conf.{Mode, Settings}
-import gpuarbiter.device.Cuda
 import gpuarbiter.faults.{OptionalPart, Retried}
 import gpuarbiter.host.Processes
 import gpuarbiter.ledger.{Decision, Event, Ledger, Observer, SharedCard, Snapshot, TaskInfo, Timing}
@@ -20,14 +19,14 @@ import gpuarbiter.server.{Arbiter, Failure, Protocol, Server}
 /**
  * Serves leases on one GPU of an executor, with the background work that they need.
  *
- * @param waitingBeside the tasks that wait on the executor's other GPUs, if it has any
+ * @param waitingBeside the tasks that wait on the executor's other GPUs
  */
 private[executor] final class GpuService(
     budget: GpuBudget,
     place: String,
     settings: Settings,
     reservations: Reservations,
-    waitingBeside: Option[() => Set[Long]],
+    waitingBeside: () => Set[Long],
     secret: String,
     driver: DriverLink)
     extends Arbiter.Reclaimer {
@@ -54,11 +53,20 @@ private[executor] final class GpuService(
       reservations.publish(gpu, standing, strangerBytes)
       reservations.neighbours(gpu).map(_.neighbour)
     },
-    e => driver.warn(s"${place.capitalize} cannot use ${settings.nodeDir}, and may overbook its GPU: $e"))
+    e =>
+      driver.warn(
+        s"${place.capitalize} cannot use ${settings.nodeDir}, and may overbook its GPU: $e")
+  )
   private val sampler = {
     // The booker tells of a fault, and the ledger goes by what that last read.
     def neighbours() = Try(reservations.neighbours(gpu)).getOrElse(Nil)
-    new Sampler(gpu, place, arbiter, driver.warn, () => neighbours(), () => budget.lender.map(_.use))
+    new Sampler(
+      gpu,
+      place,
+      arbiter,
+      driver.warn,
+      () => neighbours(),
+      () => budget.lender.map(_.use))
   }
 
   // One thread each, so that a slow driver delays nothing else.
@@ -72,6 +80,7 @@ private[executor] final class GpuService(
   private val failed = new AtomicBoolean
   private var reported = Option.empty[Messages.State]
   @volatile private var blockedByVerdict = Set.empty[Long]
+  private var blockedElsewhere = Set.empty[Long]
   private var strangers = List(0L)
   private var barrierWaitSent = false
   private var longWaitLoggedMs = 0L
@@ -86,16 +95,16 @@ private[executor] final class GpuService(
     repeat(reporting, ReportMs, "report to the driver")(report())
     repeat(judging, ReportMs, "look for deadlocks of barrier stages")(askForVerdict())
     repeat(reclaiming, Timing.GraceMs, "tell which tasks wait and which work") {
-      if (waitingBeside.isDefined) submitBlocked()
+      submitBlocked()
       if (arbiter.read(_.hasWaiters))
         taskWork.worked(arbiter.nowMs).foreach(id => arbiter.submit(Event.TaskUsedCpu(id)))
     }
   }
 
-  /** Registers the task, on its own thread, and returns its token. */
-  def register(context: TaskContext, info: TaskInfo): String = {
+  def register(task: Task): Unit = {
+    import task.{context, info}
     val token = arbiter.startTask(info, () => context.isInterrupted())
-    taskWork.watch(context)
+    taskWork.watch(context, task.thread)
     // Spark counts no failure, and uses no result, of a task that has been killed by the time it ends.
     def awaitKill(): Unit = {
       val deadlineMs = arbiter.nowMs + timing.preemptMs
@@ -105,18 +114,9 @@ private[executor] final class GpuService(
       if (arbiter.failTask(token, Failure.of(error))) awaitKill()
     }
     context.addTaskCompletionListener[Unit](_ => if (arbiter.endTask(token)) awaitKill())
-    token
   }
 
-  def ticket(token: String, info: TaskInfo, automatic: Boolean): String = Protocol.ticket(
-    server.port,
-    token,
-    gpu.uuid,
-    gpu.ordinal,
-    sys.env.get(Cuda.Visible),
-    observing,
-    automatic,
-    info.barrierTasks)
+  def address: Protocol.Address = Protocol.Address(server.port, gpu.uuid, gpu.ordinal)
 
   def waitingTasks: Seq[Long] =
     snapshot.waiters.filter(_.waitedMs >= timing.quietMs).map(_.task.id)
@@ -171,8 +171,9 @@ private[executor] final class GpuService(
   }
 
   private def submitBlocked(): Unit = synchronized {
-    val waiting = waitingBeside.fold(Set.empty[Long])(_())
-    arbiter.submit(Event.BlockedElsewhere(blockedByVerdict ++ waiting))
+    val blocked = blockedByVerdict ++ waitingBeside()
+    if (blocked != blockedElsewhere) arbiter.submit(Event.BlockedElsewhere(blocked))
+    blockedElsewhere = blocked
   }
 
   /** Only the driver can see that barrier stages on several executors wait for one another. */
@@ -212,6 +213,7 @@ private[executor] final class GpuService(
 }
 
 private[executor] object GpuService {
+  final case class Task(context: TaskContext, info: TaskInfo, thread: Thread)
 
   private val log = LoggerFactory.getLogger(classOf[GpuService])
 

@@ -9,7 +9,10 @@ import gpuarbiter.rapids.{Lender, Rehearsal}
  *
  * @param fellBack is told why the split is fixed after all
  */
-private[executor] final class Lending(loader: ClassLoader, warn: String => Unit, fellBack: String => Unit) {
+private[executor] final class Lending(
+    loader: ClassLoader,
+    warn: String => Unit,
+    fellBack: String => Unit) {
 
   /** The budget with a pool that takes all of it, if a trial loan works. */
   def rehearse(budget: GpuBudget, place: String): GpuBudget = {

@@ -2,8 +2,11 @@ package gpuarbiter.executor
 
 import java.util.concurrent.TimeUnit
 
+import scala.util.Try
+
 import gpuarbiter.conf.{Mode, Setting, Settings}
 import gpuarbiter.device.{ExclusiveMode, Gpu, Steering}
+import gpuarbiter.host.Occupancy
 import gpuarbiter.rpc.Messages
 
 /**
@@ -31,6 +34,18 @@ private[executor] final class Placement(
           s"${settings.slots.executorGpusKey}=1, or ${Setting.Budget.key} to share a GPU")
     } else if (enforcing) chosen()
     else at(FirstGpu)
+
+  /** Of a GPU that a job has turned out to use. Nothing is reserved, and it starts no CUDA. */
+  def further(uuid: String): Either[String, GpuBudget] =
+    Gpu.all(settings.deviceMemoryBytes).flatMap { found =>
+      val gpu = found.flatMap(_.toOption).find(_.uuid.exists(_.drop(4) == uuid.drop(4)))
+      gpu.toRight(s"NVML cannot size $uuid").map { gpu =>
+        val strangerBytes =
+          Occupancy.read(gpu, Try(reservations.neighbours(gpu)).getOrElse(Nil)).strangerBytes
+        val split = settings.withoutJvm.split(gpu.atStart, gpu.atStart.usableBytes - strangerBytes)
+        GpuBudget(gpu, split, strangerBytes)
+      }
+    }
 
   private def at(addresses: Seq[String]): Either[String, Seq[GpuBudget]] = {
     val found = addresses.map(Gpu.find(_, settings.deviceMemoryBytes))
@@ -95,9 +110,11 @@ private[executor] final class Placement(
     var told = Option.empty[String]
     var outcome = reserve()
     while (outcome.left.exists(_.passing || !driver.local) && waitedMs < timeoutMs) {
-      for (wait <- outcome.left.toOption if (!wait.passing || waitedMs > PatienceMs) && !told.contains(wait.why)) {
-        if (told.isEmpty) driver.warn(
-          s"${noRoom(wait.why)} It waits for up to ${timeoutMs / 1000} s (${Setting.StallTimeout.key}).")
+      for (wait <- outcome.left.toOption
+        if (!wait.passing || waitedMs > PatienceMs) && !told.contains(wait.why)) {
+        if (told.isEmpty)
+          driver.warn(
+            s"${noRoom(wait.why)} It waits for up to ${timeoutMs / 1000} s (${Setting.StallTimeout.key}).")
         driver.send(Messages.AwaitsRoom(driver.executorId, driver.host, wait.why))
         told = Some(wait.why)
       }

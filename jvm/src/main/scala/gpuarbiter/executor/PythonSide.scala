@@ -19,7 +19,11 @@ import gpuarbiter.server.{Protocol, TicketServer}
  * ticket, and under `autoLease` the start-up hook. All are in one folder on PYTHONPATH, which only
  * the executor's user can read. See docs/internals/protocol.md.
  */
-private[executor] final class PythonSide(autoLease: Boolean, name: String, driver: DriverLink) {
+private[executor] final class PythonSide(
+    autoLease: Boolean,
+    name: String,
+    open: String => Either[String, Protocol.Address],
+    driver: DriverLink) {
   private val environment = new ChildEnvironment
   private var folder = Option.empty[Path]
   private var tickets = Option.empty[TicketServer]
@@ -38,7 +42,7 @@ private[executor] final class PythonSide(autoLease: Boolean, name: String, drive
     unpack("gpu_arbiter/", made.resolve("gpu_arbiter"))
     if (autoLease) unpack("startup/", made)
 
-    val server = new TicketServer(ticketOf, e => driver.warn(s"$childrenOff: $e"))
+    val server = new TicketServer(ticketOf, open, e => driver.warn(s"$childrenOff: $e"))
     tickets = Some(server)
     Files.write(made.resolve("executor.json"), server.address.getBytes(UTF_8))
 

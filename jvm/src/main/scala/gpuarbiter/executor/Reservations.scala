@@ -30,7 +30,8 @@ private[executor] final class Reservations(
 
   /** While it waits to start: its place in the line, and what it has seen on each GPU. */
   private var ticket = 0L
-  private val heard = mutable.Map.empty[Option[String], Neighbours].withDefaultValue(Neighbours.Empty)
+  private val heard =
+    mutable.Map.empty[Option[String], Neighbours].withDefaultValue(Neighbours.Empty)
 
   def neighbours(gpu: Gpu): Seq[Reservation] =
     if (alone || gpu.uuid.isEmpty) Nil else dir.others().filter(r => gpu.uuid.contains(r.gpu))
@@ -77,7 +78,16 @@ private[executor] final class Reservations(
       val (id, name) = application()
       val (pid, user) = (Processes.own, sys.props.getOrElse("user.name", ""))
       dir.publish(
-        Reservation(uuid, id, name, executorId, pid, Processes.namespace, standing, strangerBytes, user))
+        Reservation(
+          uuid,
+          id,
+          name,
+          executorId,
+          pid,
+          Processes.namespace,
+          standing,
+          strangerBytes,
+          user))
     }
   }
 

@@ -15,9 +15,8 @@ private[executor] final class TaskWork(place: String, warn: String => Unit) {
   private val finding =
     new OptionalPart(s"On $place, work on a task's other threads will not count as progress", warn)
 
-  /** On the task's own thread. */
-  def watch(context: TaskContext): Unit = {
-    tasks(context.taskAttemptId()) = Thread.currentThread() -> new CpuMeter
+  def watch(context: TaskContext, thread: Thread): Unit = {
+    tasks(context.taskAttemptId()) = thread -> new CpuMeter
     context.addTaskCompletionListener[Unit](_ => tasks -= context.taskAttemptId())
   }
 

@@ -57,7 +57,8 @@ final class NodeDir(path: Path, warn: String => Unit) {
   /** Replaces this executor's reservation on that GPU: if it has changed, or else for a beat. */
   def publish(reservation: Reservation): Unit = synchronized {
     val earlier = own.get(reservation.gpu)
-    if (!earlier.exists(e => e.reservation == reservation && System.nanoTime() - e.nanos < BeatNanos)) {
+    if (!earlier.exists(e =>
+        e.reservation == reservation && System.nanoTime() - e.nanos < BeatNanos)) {
       ensureFolder()
       val beat = earlier.fold(0L)(_.beat + 1)
       val target = path.resolve(s"${id(reservation.gpu)}.json")
@@ -136,7 +137,10 @@ final class NodeDir(path: Path, warn: String => Unit) {
 
   /** A file that has just been replaced is unlocked too. But the next one has another beat. */
   @tailrec
-  private def readLive(path: Path, unlocked: Option[Reservation], tries: Int = MaxTries): Option[Reservation] = {
+  private def readLive(
+      path: Path,
+      unlocked: Option[Reservation],
+      tries: Int = MaxTries): Option[Reservation] = {
     val (bytes, locked) = read(path)
     val reservation = Reservation.decode(bytes)
     if (locked || tries == 0) Some(reservation)
@@ -159,7 +163,12 @@ final class NodeDir(path: Path, warn: String => Unit) {
 }
 
 private object NodeDir {
-  private final case class Entry(reservation: Reservation, beat: Long, nanos: Long, path: Path, file: OpenFile)
+  private final case class Entry(
+      reservation: Reservation,
+      beat: Long,
+      nanos: Long,
+      path: Path,
+      file: OpenFile)
 
   private val FileName = """([0-9a-f-]{36})\.(json|tmp)""".r
   private val SharedByAll = Integer.parseInt("1777", 8)

@@ -23,7 +23,10 @@ final case class Occupancy(
    * bounds, their own estimate stands if it can: or an unused budget would hide a stranger.
    */
   def strangerBytes: Long =
-    Bounds.sum(neighbours.map(use)).restOf(card.usedBytes).nearest(neighbours.map(_.strangerBytes).fold(0L)(_ max _))
+    Bounds
+      .sum(neighbours.map(use))
+      .restOf(card.usedBytes)
+      .nearest(neighbours.map(_.strangerBytes).fold(0L)(_ max _))
 
   /** Every listed pid names a process here. In a container they may be the host's. */
   def allVisible: Boolean = processes.forall(_._3.nonEmpty)

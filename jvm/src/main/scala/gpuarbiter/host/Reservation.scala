@@ -48,7 +48,8 @@ final case class Reservation(
       .put("budgetBytes", budgetBytes)
       .put("leastBytes", leastBytes)
       .put("strangerBytes", strangerBytes)
-    def optional(name: String, value: Long, usual: Long = 0) = if (value != usual) json.put(name, value)
+    def optional(name: String, value: Long, usual: Long = 0) =
+      if (value != usual) json.put(name, value)
     if (user.nonEmpty) json.put("user", Reservation.plain(user))
     optional("beat", beat)
     optional("firmBytes", firmBytes, budgetBytes)
@@ -119,7 +120,12 @@ object Reservation {
         json.path("midway").booleanValue,
         json.path("busy").booleanValue,
         optional("progress").getOrElse(0),
-        optional("stuckBytes").map(Standing.Stuck(_, number("needBytes"), optional("victimBytes"), optional("victimAttempt").getOrElse(0)))
+        optional("stuckBytes").map(
+          Standing.Stuck(
+            _,
+            number("needBytes"),
+            optional("victimBytes"),
+            optional("victimAttempt").getOrElse(0)))
       )
     }
 

@@ -17,7 +17,13 @@ final class Neighbours private (heard: Map[String, Neighbours.Heard], lookedMs: 
       else if (lookedMs - h.beatMs < SettleMs) last
       else {
         val frozenBytes = last.budgetBytes - last.firmBytes
-        last.copy(stayingBytes = frozenBytes, lendableBytes = 0, wantBytes = 0, ticket = 0, busy = false, stuck = None)
+        last.copy(
+          stayingBytes = frozenBytes,
+          lendableBytes = 0,
+          wantBytes = 0,
+          ticket = 0,
+          busy = false,
+          stuck = None)
       }
     h.neighbour.copy(standing = standing)
   }
@@ -39,9 +45,10 @@ final class Neighbours private (heard: Map[String, Neighbours.Heard], lookedMs: 
   def nextTicket: Long = all.map(_.standing.ticket).foldLeft(0L)(_ max _) + 1
 
   /** Those in the line before that place. With a ticket of 0, that is all who are in it. */
-  def ahead(ticket: Long, id: String, midway: Boolean = false): List[Neighbour] = wanting.filter { n =>
-    val theirs = (!n.standing.midway, n.standing.ticket, n.id)
-    n.standing.inLine && (ticket == 0 || Place.lt(theirs, (!midway, ticket, id)))
+  def ahead(ticket: Long, id: String, midway: Boolean = false): List[Neighbour] = wanting.filter {
+    n =>
+      val theirs = (!n.standing.midway, n.standing.ticket, n.id)
+      n.standing.inLine && (ticket == 0 || Place.lt(theirs, (!midway, ticket, id)))
   }
 
   /** After a look at the folder, which showed `seen`. */

@@ -45,8 +45,9 @@ final case class Standing(
   def mostBytes: Long = budgetBytes - marginBytes
 
   /** What it may have on the card, if the driver lists `listedBytes`. A dying worker is not listed. */
-  def use(listedBytes: Option[Long]): Bounds = listedBytes.fold(Bounds(leastBytes, budgetBytes)) { bytes =>
-    Bounds(bytes.min(budgetBytes), (bytes + marginBytes).min(budgetBytes))
+  def use(listedBytes: Option[Long]): Bounds = listedBytes.fold(Bounds(leastBytes, budgetBytes)) {
+    bytes =>
+      Bounds(bytes.min(budgetBytes), (bytes + marginBytes).min(budgetBytes))
   }
 
   def inLine: Boolean = ticket > 0 && wantBytes > 0
@@ -65,7 +66,11 @@ object Standing {
    * @param victimBytes what the one that it would kill holds, if any can run again
    * @param victimAttempt how often that one has been restarted
    */
-  final case class Stuck(bytes: Long, needBytes: Long, victimBytes: Option[Long], victimAttempt: Long = 0)
+  final case class Stuck(
+      bytes: Long,
+      needBytes: Long,
+      victimBytes: Option[Long],
+      victimAttempt: Long = 0)
 }
 
 /**

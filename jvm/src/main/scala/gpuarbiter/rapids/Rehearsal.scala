@@ -24,10 +24,11 @@ object Rehearsal {
       rapids.withOwnPool(split.jvmPoolBytes) {
         val pool = new Pool(rapids, ordinal, split.jvmPoolBytes)
         // A driver may trim only an empty pool.
-        val fault = rapids.withBlock(wholeMiB(split.jvmFloorBytes / 2).min(128 * MiB).max(512)) { _ =>
-          // What others do on the card at the same time can spoil a round.
-          def attempt() = round(rapids, pool, card, split.lendableBytes)
-          attempt().flatMap(_ => attempt()).flatMap(_ => attempt())
+        val fault = rapids.withBlock(wholeMiB(split.jvmFloorBytes / 2).min(128 * MiB).max(512)) {
+          _ =>
+            // What others do on the card at the same time can spoil a round.
+            def attempt() = round(rapids, pool, card, split.lendableBytes)
+            attempt().flatMap(_ => attempt()).flatMap(_ => attempt())
         }
         // A pool that is destroyed keeps its memory until its frees have finished, and RAPIDS's is next.
         pool.empty()

@@ -52,5 +52,6 @@ object Use {
     s.workers.map(w => w.chargeBytes - w.contextBytes).sum - leaseBytes(s)
 
   def freeBytes(s: Snapshot): Long =
-    (s.split.divisibleBytes - jvmPoolBytes(s) - s.strangerBytes - s.neighbourBytes - s.chargeBytes).max(0)
+    (s.split.divisibleBytes - jvmPoolBytes(s) - s.strangerBytes - s.neighbourBytes - s.chargeBytes)
+      .max(0)
 }

@@ -34,7 +34,7 @@ final class Arbiter(
 
   /** Returns the token with which the task's workers ask. */
   def startTask(info: TaskInfo, killed: () => Boolean): String = synchronized {
-    val token = s"$secret.${info.id}"
+    val token = Arbiter.token(secret, info.id)
     tasks(token) = RunningTask(info.id, killed)
     submit(TaskStarted(info))
     token
@@ -162,7 +162,7 @@ final class Arbiter(
         case (RaisedMessage(token, ranOut), _) =>
           note(connection, token)(_.copy(startedCuda = true, ranOut = ranOut))
         case (WithdrawMessage, pid) => pid.map(Withdrawn).foreach(submit)
-        case (_, None) | (_: WhoseMessage, _) =>
+        case (_, None) | (_: WhoseMessage | _: OpenMessage, _) =>
           throw new ProtocolException(WrongToken)
         case (AskMessage(token, _, ask, usage), Some(pid)) =>
           (taskId(token), workers.get(pid)) match {
@@ -278,6 +278,9 @@ object Arbiter {
     random.nextBytes(secret)
     Base64.getUrlEncoder.encodeToString(secret)
   }
+
+  /** It is the same for each of the executor's GPUs. */
+  def token(secret: String, taskId: Long): String = s"$secret.$taskId"
 
   private[server] def isSecret(shown: String, secret: String): Boolean =
     MessageDigest.isEqual(shown.getBytes(UTF_8), secret.getBytes(UTF_8))

@@ -10,7 +10,7 @@ import gpuarbiter.text.Text
 
 /** The JSON inside the frames, and a worker's ticket. See docs/internals/protocol.md. */
 object Protocol {
-  val Version = 10
+  val Version = 11
 
   /** The task's local property that holds its ticket. */
   val TicketProperty = "gpuArbiter.ticket"
@@ -72,6 +72,17 @@ object Protocol {
 
   /** To a [[TicketServer]]: a child process asks for its task's ticket. */
   final case class WhoseMessage(secret: String, pid: Int) extends Message
+
+  /** To a [[TicketServer]]: a process is about to use that GPU, and asks where it is served. */
+  final case class OpenMessage(secret: String, uuid: String) extends Message
+
+  /**
+   * Where one GPU is served.
+   *
+   * @param ordinal its CUDA ordinal under the executor's CUDA_VISIBLE_DEVICES; none in a dry run, and
+   *   where the executor chose the GPU, so that the worker must steer itself to `uuid`
+   */
+  final case class Address(port: Int, uuid: Option[String], ordinal: Option[Int])
 
   private val mapper = new ObjectMapper
 
@@ -158,6 +169,7 @@ object Protocol {
       case "adapted" => AdaptedMessage
       case "withdraw" => WithdrawMessage
       case "whose" => WhoseMessage(text("secret"), pid)
+      case "open" => OpenMessage(text("secret"), short("uuid"))
       case _ => throw new ProtocolException("bad 'type'")
     }
   }
@@ -189,6 +201,11 @@ object Protocol {
   def whose(ticket: Option[String]): Array[Byte] = encode(
     typed("ticket").put("text", ticket.orNull))
 
+  def opened(address: Either[String, Address]): Array[Byte] = encode(
+    typed("opened")
+      .put("port", address.toOption.map(a => Int.box(a.port)).orNull)
+      .put("message", address.left.toOption.orNull))
+
   def address(port: Int, secret: String): String =
     mapper.createObjectNode().put("port", port).put("secret", secret).toString
 
@@ -200,31 +217,38 @@ object Protocol {
   def goodbye(message: String): Array[Byte] = encode(typed("goodbye").put("message", message))
 
   /**
-   * @param ordinal the GPU's CUDA ordinal under `visibleDevices`; none in a dry run, and where
-   *   the executor chose the GPU, so that the worker must steer itself to `uuid`
+   * @param own the task's GPU, or why `gpu_lease` finds none
    * @param visibleDevices the executor's CUDA_VISIBLE_DEVICES
    * @param auto the task is to take an automatic lease unasked
    * @param ranks how many tasks of its barrier stage have this GPU
+   * @param followed if that lease is to follow the job to any GPU: those that are served already
    */
   def ticket(
-      port: Int,
+      own: Either[String, Address],
       token: String,
-      uuid: Option[String],
-      ordinal: Option[Int],
       visibleDevices: Option[String],
       observing: Boolean,
       auto: Boolean,
-      ranks: Int = 0): String =
-    versioned
+      ranks: Int = 0,
+      followed: Option[Seq[Address]] = None): String = {
+    val json = versioned
       .put("mode", if (observing) "observe" else "enforce")
-      .put("port", port)
       .put("token", token)
-      .put("uuid", uuid.orNull)
-      .put("ordinal", ordinal.map(Int.box).orNull)
       .put("visibleDevices", visibleDevices.orNull)
       .put("auto", auto)
       .put("ranks", ranks)
-      .toString
+      .put("follows", followed.isDefined)
+    own.fold(
+      json.put("noGpu", _),
+      gpu =>
+        json
+          .put("port", gpu.port)
+          .put("uuid", gpu.uuid.orNull)
+          .put("ordinal", gpu.ordinal.map(Int.box).orNull))
+    val cards = json.putObject("cards")
+    for (gpu <- followed.toList.flatten; uuid <- gpu.uuid) cards.put(uuid, gpu.port)
+    json.toString
+  }
 
   def noGpuTicket(message: String): String = versioned.put("noGpu", message).toString
 

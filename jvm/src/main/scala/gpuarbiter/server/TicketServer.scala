@@ -2,11 +2,16 @@ package gpuarbiter.server
 
 /**
  * Tells a worker's child process the ticket of the task that it belongs to. A child has no
- * `TaskContext`, and a token in its environment could reach a log.
+ * `TaskContext`, and a token in its environment could reach a log. It also tells any process
+ * where a GPU that is not its task's own is served.
  *
  * @param ticketOf by the child's pid
+ * @param open by the GPU's UUID
  */
-final class TicketServer(ticketOf: Int => Option[String], failed: Throwable => Unit)
+final class TicketServer(
+    ticketOf: Int => Option[String],
+    open: String => Either[String, Protocol.Address],
+    failed: Throwable => Unit)
     extends Server.Handler {
   private val secret = Arbiter.newSecret()
   private val server = new Server(this)
@@ -18,6 +23,8 @@ final class TicketServer(ticketOf: Int => Option[String], failed: Throwable => U
   def receive(connection: Connection, frame: Array[Byte]): Unit = Protocol.decode(frame) match {
     case Protocol.WhoseMessage(shown, pid) if Arbiter.isSecret(shown, secret) =>
       connection.send(Protocol.whose(ticketOf(pid)))
+    case Protocol.OpenMessage(shown, uuid) if Arbiter.isSecret(shown, secret) =>
+      connection.send(Protocol.opened(open(uuid)))
     case _ => throw new ProtocolException("the secret is wrong")
   }
 

@@ -156,7 +156,8 @@ final class Page(report: Report, root: String) {
        else s" RAPIDS has lent ${gpu.lentMb} MiB of its pool of ${gpu.jvmPoolMb}.") +
       (if (gpu.jvmExtraMb == 0) ""
        else s" The executor's JVM has taken ${gpu.jvmExtraMb} MiB of Python's part.") +
-      (if (gpu.neighbourMb == 0) "" else s" Other executors hold ${gpu.neighbourMb} MiB of the budget now.")
+      (if (gpu.neighbourMb == 0) ""
+       else s" Other executors hold ${gpu.neighbourMb} MiB of the budget now.")
     <section class="gpu mb-3" id={s"gpu-$number"}>
       <h4>{s"Executor ${gpu.executorId} on ${gpu.host}: ${gpu.name}$ended"}</h4>
       <p class="mb-2">{facts} <small>{gpu.uuid.getOrElse("")}</small></p>

@@ -39,7 +39,8 @@ object LeaseServer extends Arbiter.Reclaimer {
       gpu.name,
       stallTimeoutMs = 60000,
       strangerBytes = gpu.atStart.usableBytes - gpu.atStart.freeBytes,
-      shared = Some(SharedCard("only", gpu.atStart.usableBytes)))
+      shared = Some(SharedCard("only", gpu.atStart.usableBytes))
+    )
     val arbiter = new Arbiter(ledger, this)
     val server = new Server(arbiter)
     server.start()
@@ -55,10 +56,8 @@ object LeaseServer extends Arbiter.Reclaimer {
         tokens(id) = arbiter.startTask(task, () => false)
         val visible = sys.env.get("CUDA_VISIBLE_DEVICES")
         Protocol.ticket(
-          server.port,
+          Right(Protocol.Address(server.port, gpu.uuid, gpu.ordinal)),
           tokens(id),
-          gpu.uuid,
-          gpu.ordinal,
           visible,
           observing = false,
           auto = false)

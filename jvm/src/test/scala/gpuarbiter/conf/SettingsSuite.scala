@@ -55,7 +55,9 @@ class SettingsSuite extends TimedSuite {
   test("under autoLease the pool lends, unless it is sized or told not to") {
     def lends(conf: (String, String)*) = settings(("autoLease" -> "true") +: conf: _*).lends
     assert(lends() && lends("budget" -> "50%") && lends("jvmPool" -> "2g", "lending" -> "true"))
-    assert(!lends("lending" -> "false") && !lends("jvmPool" -> "2g") && !lends(Rapids.AllocFraction -> "0.5"))
+    assert(
+      !lends("lending" -> "false") && !lends("jvmPool" -> "2g") && !lends(
+        Rapids.AllocFraction -> "0.5"))
   }
 
   test("a setting that keeps the pool from lending is named") {

@@ -62,7 +62,8 @@ class ReservationsSuite extends TimedSuite {
 
   test("executors with no budget spread over the cards all the same") {
     TempFolder { dir =>
-      assert(Seq.fill(4)(take(tenant(dir), cards)).flatMap(_.gpu.uuid).map(_.last).mkString == "abca")
+      assert(
+        Seq.fill(4)(take(tenant(dir), cards)).flatMap(_.gpu.uuid).map(_.last).mkString == "abca")
     }
   }
 
@@ -74,7 +75,12 @@ class ReservationsSuite extends TimedSuite {
       waiters.foreach(refusal(_))
       for (n <- 0 to 2) {
         holder.publish(one.head, Standing((2 - n) * 4800 * MiB, 0), 0)
-        assert(waiters.drop(n).reverse.map(_.reserve(one, justOne = true).isRight).indexOf(true) == 3 - n)
+        assert(
+          waiters
+            .drop(n)
+            .reverse
+            .map(_.reserve(one, justOne = true).isRight)
+            .indexOf(true) == 3 - n)
       }
     }
   }
@@ -124,7 +130,8 @@ class ReservationsSuite extends TimedSuite {
       take(tenant(dir, "25%"))
       val lock = new NodeDir(dir, fail(_)).lock(0).get
       val warnings = mutable.Buffer.empty[String]
-      val share = take(Tenant(dir, "2", warnings += _, "stallTimeout" -> "100ms", "budget" -> "75%"))
+      val share =
+        take(Tenant(dir, "2", warnings += _, "stallTimeout" -> "100ms", "budget" -> "75%"))
       lock.close()
       assert(share.split.budgetBytes == 12000 * MiB)
       assert(warnings.size == 1 && warnings.head.contains("reserves without the lock"))

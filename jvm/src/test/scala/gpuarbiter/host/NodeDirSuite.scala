@@ -52,7 +52,8 @@ class NodeDirSuite extends TimedSuite {
 
   test("a budget that follows use is written and read in optional fields") {
     val stuck = Some(Standing.Stuck(13, 14, Some(15), 17))
-    val standing = Standing(900, 200, 3, 4, 5, 6, 11, 7, 8, 9, 10, midway = true, busy = true, 12, stuck)
+    val standing =
+      Standing(900, 200, 3, 4, 5, 6, 11, 7, 8, 9, 10, midway = true, busy = true, 12, stuck)
     val following = sample.copy(standing = standing, user = "etl", beat = 16)
     assert(Reservation.decode(following.encode) == following)
   }
@@ -61,7 +62,8 @@ class NodeDirSuite extends TimedSuite {
     TempFolder { path =>
       val (owner, reader) = (opened(path), quiet(path))
       owner.publish(sample)
-      val writer = new Thread(() => (1L to 5000).foreach(n => owner.publish(sample.copy(strangerBytes = n))))
+      val writer =
+        new Thread(() => (1L to 5000).foreach(n => owner.publish(sample.copy(strangerBytes = n))))
       writer.start()
       while (writer.isAlive) assert(reader.others().size == 1)
       assert(read(reader) == Seq(sample.copy(strangerBytes = 5000)))

@@ -22,7 +22,11 @@ class VectorsSuite extends TimedSuite {
       val expected =
         if (file.has("error")) Left(file.get("error").asText)
         else Right(file.get("budgetBytes").asLong -> file.get("applicationName").asText)
-      assert(read.map(r => r.standing.budgetBytes -> r.applicationName).left.map(_.getMessage) == expected)
+      assert(
+        read
+          .map(r => r.standing.budgetBytes -> r.applicationName)
+          .left
+          .map(_.getMessage) == expected)
     }
   }
 
@@ -30,7 +34,15 @@ class VectorsSuite extends TimedSuite {
     test(s"finds the strangers beside ${host.get("name").asText}") {
       val peers = host.get("peers").asScala.toList.map { peer =>
         def mb(name: String) = peer.get(name).asLong
-        Reservation("GPU-a", "", "", "", 1, "", Standing.firm(mb("budgetMb"), mb("leastMb")), mb("strangerMb"))
+        Reservation(
+          "GPU-a",
+          "",
+          "",
+          "",
+          1,
+          "",
+          Standing.firm(mb("budgetMb"), mb("leastMb")),
+          mb("strangerMb"))
       }
       val card = CardMemory(16000, 0, 16000 - host.get("usedMb").asLong)
       assert(Occupancy(card, None, peers).strangerBytes == host.get("strangerMb").asLong)

@@ -28,7 +28,8 @@ private[ledger] final class Sharing(state: LedgerState) {
 
   /** The most that it may hold is the card, less what is firm and the strangers that were there first. */
   private[changes] def resize(): Unit = for (card <- state.shared) {
-    state.firstStrangerBytes = state.firstStrangerBytes.min(state.strangerBytes + state.jvmOverBytes)
+    state.firstStrangerBytes =
+      state.firstStrangerBytes.min(state.strangerBytes + state.jvmOverBytes)
     val bytes = card.usableBytes - tenancy.neighbours.firmBytes - state.firstStrangerBytes
     if (bytes != state.split.budgetBytes) state.split = state.split.copy(budgetBytes = bytes.max(0))
   }

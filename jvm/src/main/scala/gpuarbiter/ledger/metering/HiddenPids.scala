@@ -54,7 +54,8 @@ private[ledger] final class HiddenPids(state: LedgerState, reading: Reading) {
   def attribution: Attribution = {
     // A dead worker's memory must not pass for the unused part of a neighbour's budget.
     val unusedBytes = neighbours.mostBytes - state.neighbourUsedBytes(reading)
-    val (left, _) = Attribution.toGone(gone, reading, significant(unexplained.mostBytes + unusedBytes))
+    val (left, _) =
+      Attribution.toGone(gone, reading, significant(unexplained.mostBytes + unusedBytes))
     val (_, goneBytes) = Attribution.toGone(gone, reading, untrackedBytes)
     val (parts, strayBytes) =
       distribute(untrackedBytes - goneBytes, unexplained.leastBytes - goneBytes)

@@ -20,7 +20,8 @@ private[ledger] final class ListedPids(
     // What dead and dying workers hold is part of the rest, even if it was still listed as theirs.
     val workerBytes = (listed.workers -- gone.map(_.pid)).values.map(_.bytes).sum
     val ours = Bounds.exactly(listed.jvmBytes + workerBytes)
-    val rest = (ours + Bounds.sum(state.neighbourUse(reading).values)).restOf(reading.card.usedBytes)
+    val rest =
+      (ours + Bounds.sum(state.neighbourUse(reading).values)).restOf(reading.card.usedBytes)
     val unlisted = gone.filterNot(Attribution.overdue(_, reading)) ::: exiting
     val unlistedBytes = unlisted.map(_.totalBytes).sum
     val strangerBytes =

@@ -65,7 +65,8 @@ private[ledger] object Deadlock {
     val own = state.shared.map(_.id -> state.tenancy.published).toMap
     val all = own ++ state.tenancy.neighbours.all.map(n => n.id -> n.standing)
     val left = unpayable(all.filter(_._2.stuck.isDefined))
-    val onlyOutsiders = left.values.forall(s => s.stuck.exists(t => t.bytes + t.needBytes > s.capacityBytes))
+    val onlyOutsiders =
+      left.values.forall(s => s.stuck.exists(t => t.bytes + t.needBytes > s.capacityBytes))
     if (left.size < 2 || onlyOutsiders || !own.keys.exists(left.contains)) Map.empty else left
   }
 
@@ -73,15 +74,22 @@ private[ledger] object Deadlock {
    * The holders in all of them drop their margins. If that has not helped after 500 ms, the one with the cheapest
    * victim ends it: the one restarted least, or else the smallest.
    */
-  private def amongExecutors(s: Situation): Option[AmongTasks] = s.state.tenancy.deadlockedMs.map { sinceMs =>
-    val all = executors(s.state)
-    val holders = all.toList.collect { case (id, n) if n.stuck.get.bytes > 0 => id -> n.stuck.get }
-    val cheapest = holders.sortBy { case (id, t) => (t.victimBytes.isEmpty, t.victimAttempt, t.victimBytes, all(id).firmBytes, t.bytes, id) }
-    val acts = cheapest.headOption.exists({ case (id, stuck) =>
-      // What it published is out of date once it has killed a task.
-      s.state.shared.exists(_.id == id) && stuck.bytes == s.standings.stuckBytes
-    })
-    AmongTasks(s.waits.onLeases.filter(_.warm), acts && s.state.elapsedMs(sinceMs) >= 2 * Timing.GraceMs && all.values.exists(_.inLine))
+  private def amongExecutors(s: Situation): Option[AmongTasks] = s.state.tenancy.deadlockedMs.map {
+    sinceMs =>
+      val all = executors(s.state)
+      val holders = all.toList.collect {
+        case (id, n) if n.stuck.get.bytes > 0 => id -> n.stuck.get
+      }
+      val cheapest = holders.sortBy { case (id, t) =>
+        (t.victimBytes.isEmpty, t.victimAttempt, t.victimBytes, all(id).firmBytes, t.bytes, id)
+      }
+      val acts = cheapest.headOption.exists({ case (id, stuck) =>
+        // What it published is out of date once it has killed a task.
+        s.state.shared.exists(_.id == id) && stuck.bytes == s.standings.stuckBytes
+      })
+      AmongTasks(
+        s.waits.onLeases.filter(_.warm),
+        acts && s.state.elapsedMs(sinceMs) >= 2 * Timing.GraceMs && all.values.exists(_.inLine))
   }
 
   private def withinGroup(s: Situation): Option[Deadlock] = s.waits.onLeases
@@ -112,6 +120,7 @@ private[ledger] object Deadlock {
     import s.state.{loan, timing}
     val stillMs = loan.answeredMs - loan.movedMs.max(s.capacity.waiting.last.sinceMs)
     loan.owed && stillMs >= timing.preemptMs && s.waits.onLeases == s.capacity.groups &&
-    s.queue.borrower.exists(s.needs.extraBytes(_) > s.capacity.lentFreeBytes + s.state.neighbourBytes)
+    s.queue.borrower.exists(
+      s.needs.extraBytes(_) > s.capacity.lentFreeBytes + s.state.neighbourBytes)
   }
 }

@@ -13,7 +13,8 @@ private[ledger] final class Line(s: Situation) {
   import tenancy.neighbours
 
   val ahead: List[Neighbour] =
-    state.shared.fold(List.empty[Neighbour])(card => neighbours.ahead(tenancy.ticket, card.id, tenancy.published.midway))
+    state.shared.fold(List.empty[Neighbour])(card =>
+      neighbours.ahead(tenancy.ticket, card.id, tenancy.published.midway))
 
   /** What it has just failed to retire. After 5 s neighbours may want that again, so that it is tried again. */
   def stayingBytes: Long = capacity.accounts
@@ -24,7 +25,9 @@ private[ledger] final class Line(s: Situation) {
   /** What its charges may come to, if those are to have what they want. */
   def leftBytes(wanting: List[Neighbour]): Long = {
     val views = wanting.map(_.standing.capacityBytes + stayingBytes)
-    (state.capacityBytes :: views).min - state.neighbourBytes - wanting.map(_.standing.wantBytes).sum
+    (state.capacityBytes :: views).min - state.neighbourBytes - wanting
+      .map(_.standing.wantBytes)
+      .sum
   }
 
   /** In a turn it may keep its share, or one worker of `workerBytes`, whoever is ahead. */
@@ -46,10 +49,13 @@ private[ledger] final class Line(s: Situation) {
     inLine.nonEmpty && capacity.chargeBytes + unspillableBytes > leftBytes(inLine)
   }
 
-  /** A warm request goes on if its worker has to exit anyway, since its task must end first. So does
-   * any while the pool cannot lend, since its task may hold what cannot spill. */
+  /**
+   * A warm request goes on if its worker has to exit anyway, since its task must end first. So does
+   * any while the pool cannot lend, since its task may hold what cannot spill.
+   */
   def holds(r: Request): Boolean =
-    ahead.nonEmpty && !s.midway(r) && !r.ask.optional && !state.loan.refused && (s.cold(r) || capacity.residentBytes <= leftBytes(ahead)) &&
+    ahead.nonEmpty && !s.midway(r) && !r.ask.optional && !state.loan.refused && (s.cold(
+      r) || capacity.residentBytes <= leftBytes(ahead)) &&
       capacity.chargeBytes + needs.extraBytes(r) > allowedBytes(needs.bytes(r))
 
   /** Some task with a context works, and does not wait. */
@@ -62,7 +68,8 @@ private[ledger] final class Line(s: Situation) {
 
   /** What a request needs that neighbours' caches, unused grants or pools may yet serve. */
   def modestWantBytes: Long = s.queue.requests
-    .find(r => state.neighbourBytes > 0 && (needs.goesByCard(r) || state.neighbourLends) && !needs.fits(r))
+    .find(r =>
+      state.neighbourBytes > 0 && (needs.goesByCard(r) || state.neighbourLends) && !needs.fits(r))
     .fold(0L)(needs.extraBytes(_).max(1))
 
   def unspillableBytes: Long = if (state.loan.refused) state.unlentBytes else 0
@@ -80,7 +87,10 @@ private[ledger] final class Line(s: Situation) {
       val entitled =
         if (s.midway(r) || bytes <= state.shareBytes) Some(bytes)
         else Some(bytes - idleBytes).filter(_ => !running || state.noProgress(r))
-      entitled.map(_ + unspillableBytes).filter(_ > leftBytes(ahead)).map(_.min(state.capacityBytes))
+      entitled
+        .map(_ + unspillableBytes)
+        .filter(_ > leftBytes(ahead))
+        .map(_.min(state.capacityBytes))
     }
   }
 

@@ -41,7 +41,10 @@ private[ledger] final class Loans(s: Situation) {
         queue.next.fold(0L)(_ => if (resting) loan.lentBytes else loan.order.bytes)
       val requestBytes =
         queue.borrower.filterNot(_ => resting).map(chargedBytes + s.needs.borrowBytes(_))
-      val bytes = inUseBytes.max(keptBytes).max(requestBytes.getOrElse(0)).max(if (resting) 0 else neighbourBytes)
+      val bytes = inUseBytes
+        .max(keptBytes)
+        .max(requestBytes.getOrElse(0))
+        .max(if (resting) 0 else neighbourBytes)
       if (loan.shortages.nonEmpty) roundUp(bytes, MiB)
       else if (bytes > loan.order.bytes) roundUp(bytes)
       else roundUp(bytes).min(loan.order.bytes)
@@ -76,7 +79,8 @@ private[ledger] final class Loans(s: Situation) {
     // Another executor's dying worker passes for a new stranger until its memory has returned.
     val settling = state.elapsedMs(state.strangersGrewMs).max(state.rapidsShortMs) < Timing.SettleMs
     val returning = attempting || queue.next.isDefined || capacity.unreadBytes > 0 || settling
-    val stalled = state.rapidsShortMs.min(state.elapsedMs(state.anyProgressMs)) >= state.stallTimeoutMs
+    val stalled =
+      state.rapidsShortMs.min(state.elapsedMs(state.anyProgressMs)) >= state.stallTimeoutMs
     Decision.AwaitLoan(
       !long || returning || !holdersStuck && !stalled,
       inPython.flatMap(_.tasks).map(_.info.id).toSet)

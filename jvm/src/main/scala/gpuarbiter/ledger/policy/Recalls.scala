@@ -29,7 +29,8 @@ private[policy] final class Recalls(s: Situation) {
    * an executor that is ahead in the line.
    */
   private def lingerMs(a: Account): Long =
-    if (state.rapidsWantsMemory || s.line.squeezed || waiting.exists(r => a.task.contains(r.task))) 0
+    if (state.rapidsWantsMemory || s.line.squeezed || waiting.exists(r => a.task.contains(r.task)))
+      0
     else {
       s.queue.head.fold(GraceMs) { head =>
         val inTurn = a.task.isDefined && state.elapsedMs(head.sinceMs.max(a.grantedMs)) < TurnMs

@@ -87,7 +87,8 @@ private[ledger] final class Refusals(s: Situation) {
     def over(ms: Long) =
       state.elapsedMs(r.sinceMs) >= ms && (!grantAtHand || state.lasted(r.sinceMs + ms))
     def stalled =
-      r.task.barrier || state.elapsedMs(state.anyProgressMs.min(r.hadRoomMs)) >= state.stallTimeoutMs
+      r.task.barrier || state.elapsedMs(
+        state.anyProgressMs.min(r.hadRoomMs)) >= state.stallTimeoutMs
     def obstacle = s.queue.whyWaiting(r)
     val message =
       if (r.ask.timeoutMs.exists(over)) Some(wording.timedOut(r, obstacle))

@@ -45,7 +45,8 @@ private[ledger] final class Standings(s: Situation) {
 
   private def following: Standing = {
     val lentBytes = if (split.lends) loan.lentBytes.min(s.loans.neededBytes) else 0
-    val budgetBytes = heldBytes + s.queue.toBook.fold(0L)(addedBytes) + split.lendableBytes - lentBytes
+    val budgetBytes =
+      heldBytes + s.queue.toBook.fold(0L)(addedBytes) + split.lendableBytes - lentBytes
     val firmBytes = state.firmBytes.min(budgetBytes)
     val stayingBytes = (s.line.stayingBytes + state.jvmOverBytes).min(budgetBytes - firmBytes)
     // A request that is about to be granted keeps its place.
@@ -61,12 +62,15 @@ private[ledger] final class Standings(s: Situation) {
       stayingBytes = stayingBytes,
       marginBytes = capacity.card.fold(0L)(_.estimatedBytes).min(budgetBytes - firmBytes),
       promisedBytes = promisedBytes.min(budgetBytes),
-      lendableBytes = if (loan.mayGrow(state.nowMs) && !state.rapidsWantsMemory) state.unlentBytes else 0,
+      lendableBytes =
+        if (loan.mayGrow(state.nowMs) && !state.rapidsWantsMemory) state.unlentBytes else 0,
       usedBytes = usedBytes,
       capacityBytes = (state.capacityBytes - s.line.stayingBytes).max(0),
       wantBytes = if (inLine) lackBytes else s.line.modestWantBytes,
       ticket =
-        if (!inLine) 0 else if (tenancy.ticket > 0) tenancy.ticket else tenancy.neighbours.nextTicket,
+        if (!inLine) 0
+        else if (tenancy.ticket > 0) tenancy.ticket
+        else tenancy.neighbours.nextTicket,
       midway = inLine && s.queue.head.exists(s.midway),
       busy = busy,
       progress = state.progressMs.max(0) / 1000,
@@ -89,7 +93,8 @@ private[ledger] final class Standings(s: Situation) {
     val holders = groups.filter(_.warm)
     val requests = (if (holders.isEmpty) groups else holders).flatMap(_.requests)
     if (state.lasted(state.nowMs - state.rapidsShortMs) && s.waits.holdAll(s.waits.onAnything))
-      Some(Standing.Stuck(capacity.chargeBytes - capacity.stayingBytes + state.unlentBytes, 0, None))
+      Some(
+        Standing.Stuck(capacity.chargeBytes - capacity.stayingBytes + state.unlentBytes, 0, None))
     else if (requests.isEmpty) None
     else {
       val needBytes = requests
@@ -97,7 +102,12 @@ private[ledger] final class Standings(s: Situation) {
         .map(needs.extraBytes)
         .foldLeft(state.capacityBytes)(_ min _)
       val victim = Deadlock.youngest(holders)
-      Some(Standing.Stuck(stuckBytes, needBytes.max(0), victim.map(_.chargeBytes), victim.fold(0L)(_.info.attempt.toLong)))
+      Some(
+        Standing.Stuck(
+          stuckBytes,
+          needBytes.max(0),
+          victim.map(_.chargeBytes),
+          victim.fold(0L)(_.info.attempt.toLong)))
     }
   }
 }

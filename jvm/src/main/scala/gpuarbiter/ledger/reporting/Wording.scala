@@ -222,9 +222,11 @@ private[ledger] final class Wording(needs: Needs, place: String) {
        else "other processes") -> state.strangerShortfallBytes
     )
     val neighbours = state.tenancy.neighbours.all.filter(_.standing.budgetBytes > 0)
-    val all = top.map(holder) ++ neighbours.sortBy(-_.standing.budgetBytes).take(3).map(_.describe) ++ others.collect {
-      case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB"
-    }
+    val all = top
+      .map(holder) ++ neighbours.sortBy(-_.standing.budgetBytes).take(3).map(_.describe) ++ others
+      .collect {
+        case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB"
+      }
     val freeBytes = capacity.lentFreeBytes - capacity.unreadBytes
     s"Free: ${mib(freeBytes.max(0))} of ${mib(split.pythonBytes)} MiB. " +
       s"Holders: ${if (all.isEmpty) "none" else all.mkString(", ")}."

@@ -42,7 +42,8 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
     val unusedBytes = capBytes - shownHeldBytes(r.account) - r.moreBytes
     val ownBytes =
       needBytes(r) + (if (unusedBytes > MiB) unusedBytes else 0) + missingBytes(r.account, demand)
-    val othersBytes = accounts.filter(_ != r.account).map(grantedBytes(_, r)).sum + grantedNextDoorBytes
+    val othersBytes =
+      accounts.filter(_ != r.account).map(grantedBytes(_, r)).sum + grantedNextDoorBytes
     if (ownBytes == 0) lacksBytes(r) else ownBytes + othersBytes - roomBytes(r)
   }
 

@@ -142,7 +142,8 @@ private[ledger] final class Needs(val capacity: Capacity) {
    */
   private def doubtBytes(r: Request): Long = {
     val untried = r.task.info.attempt == 0 || r.account.inheritedBytes + state.shortfallBytes > 0
-    val unsettled = state.tasks.values.exists(_ != r.task) || state.neighbourBytes > 0 || untried && r.task.canRunAgain
+    val unsettled = state.tasks.values.exists(
+      _ != r.task) || state.neighbourBytes > 0 || untried && r.task.canRunAgain
     if (state.pidsHidden && unsettled) r.account.untrackedBytes else 0
   }
 

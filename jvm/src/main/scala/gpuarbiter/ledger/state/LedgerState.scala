@@ -174,7 +174,8 @@ private[ledger] final class LedgerState(
   def inTurn: Boolean = elapsedMs(tenancy.turnMs) < timing.starvationMs
 
   /** The latest progress, here or in a neighbour that holds memory which could come here. */
-  def anyProgressMs: Long = if (neighbourBytes > 0) progressMs.max(tenancy.progressMs) else progressMs
+  def anyProgressMs: Long =
+    if (neighbourBytes > 0) progressMs.max(tenancy.progressMs) else progressMs
 
   /** What each neighbour had on the card. One that has ended may still have had all of its budget. */
   def neighbourUse(reading: Reading): Map[String, Bounds] =
@@ -182,14 +183,19 @@ private[ledger] final class LedgerState(
       reading.neighbours
 
   /** The same in all, with each taken at its word as far as the reading allows. */
-  def neighbourUsedBytes(reading: Reading): Long = neighbourUse(reading).toList.map { case (id, use) =>
-    use.nearest(tenancy.neighbours.all.find(_.id == id).fold(0L)(_.standing.usedBytes))
+  def neighbourUsedBytes(reading: Reading): Long = neighbourUse(reading).toList.map {
+    case (id, use) =>
+      use.nearest(tenancy.neighbours.all.find(_.id == id).fold(0L)(_.standing.usedBytes))
   }.sum
 
   /** What the latest reading may show of neighbours, beyond what they hold by their latest word. */
-  def unreadNextDoorBytes: Long = reading.toList.flatMap(_.neighbours).map { case (id, use) =>
-    (use.mostBytes - tenancy.neighbours.all.find(_.id == id).fold(0L)(_.standing.budgetBytes)).max(0)
-  }.sum
+  def unreadNextDoorBytes: Long = reading.toList
+    .flatMap(_.neighbours)
+    .map { case (id, use) =>
+      (use.mostBytes - tenancy.neighbours.all.find(_.id == id).fold(0L)(_.standing.budgetBytes))
+        .max(0)
+    }
+    .sum
 
   // RAPIDS
 

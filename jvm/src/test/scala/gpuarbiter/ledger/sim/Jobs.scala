@@ -68,7 +68,12 @@ object Jobs {
     unasked(times(4)(Receive :: inference("b", modelMiB)): _*))
 
   /** An application on a T4 whose tasks each predict once with a model, unedited. */
-  def application(name: String, slots: Int, tasks: Int, modelMiB: Int, startMs: Long = 0): Workload = {
+  def application(
+      name: String,
+      slots: Int,
+      tasks: Int,
+      modelMiB: Int,
+      startMs: Long = 0): Workload = {
     val udfs = Seq.fill(tasks)(unasked(inference(name, modelMiB): _*))
     unedited(Nil).copy(slots = slots, stages = List(stage(name, udfs, startMs)))
   }
@@ -120,10 +125,13 @@ object Jobs {
     "a small application beside a large one" -> fixed(
       oneStage(10000, 16, Seq.tabulate(400)(n => sized(2000, 1000 + n % 7 * 100))))
       .copy(
-        neighbours = List(Workload(10000, 1, List(stage("small", Seq.fill(10)(sized(3500, 500)), 3000)))),
+        neighbours =
+          List(Workload(10000, 1, List(stage("small", Seq.fill(10)(sized(3500, 500)), 3000)))),
         watched = Some("small")),
-    "two applications that start together" -> fixed(oneStage(10000, 1, Seq.fill(20)(sized(8000, 200))))
-      .copy(neighbours = List(oneStage(10000, 1, Seq.fill(20)(sized(8000, 200))))),
+    "two applications that start together" -> {
+      val stages = List(stage("a", Seq(sized(100, 100))), stage("b", Seq(sized(8000, 1000)), 5000))
+      fixed(Workload(10000, 1, stages)).copy(neighbours = List(Workload(10000, 1, stages)))
+    },
     "large contexts" -> fixed(
       oneStage(6930, 4, Seq.fill(8)(sized(1130, 1500))).copy(contextMiB = 900)),
     "native models in turn" -> fixed(

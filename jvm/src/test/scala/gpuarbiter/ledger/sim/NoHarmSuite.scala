@@ -27,6 +27,10 @@ class NoHarmSuite extends TimedSuite {
     val simulation =
       new Simulation(seed, lending = lending, timed = Some(workload), plugin = plugin)
     simulation.run()
+    outcome(simulation)
+  }
+
+  private def outcome(simulation: Simulation): Outcome = {
     def sum(count: SimStage => Int) = simulation.spark.stages.map(count).sum
     Outcome(
       sum(_.runs.values.sum),
@@ -55,6 +59,24 @@ class NoHarmSuite extends TimedSuite {
       val without = run(seed, workload, plugin = false)
       assert(without.failures == 0 && without.nulls == 0, "the job ran out by itself")
       assert(run(seed, workload, plugin = true) == without)
+    }
+  }
+
+  test("nor does it differ if its slots are spread over two executors") {
+    forSeeds(seeds / 4, crowded = false) { (seed, workload) =>
+      // Tasks that wait for one another would be in different applications.
+      val together =
+        workload.stages.flatMap(_.tasks.flatten.flatten).exists(Set[Op](Op.Meet, Op.Barrier))
+      if (workload.slots > 1 && !together) {
+        val half = workload.copy(slots = workload.slots / 2)
+        def both(plugin: Boolean) = {
+          val simulation =
+            new SharedSimulation(seed, List(half, half.copy(strangerMiB = _ => 0)), plugin = plugin)
+          simulation.run()
+          simulation.executors.map(outcome)
+        }
+        assert(both(plugin = true) == both(plugin = false))
+      }
     }
   }
 

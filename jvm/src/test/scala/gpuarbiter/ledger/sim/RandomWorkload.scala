@@ -11,10 +11,15 @@ import gpuarbiter.ledger.{Library, Size}
  * @param tidy all memory is in capped libraries, so the ledger needs no reading
  * @param lending half of the stages use RAPIDS, whose pool lends Python its part
  */
-final class RandomWorkload(random: Random, tidy: Boolean, lending: Boolean, shared: Boolean = false) {
+final class RandomWorkload(
+    random: Random,
+    tidy: Boolean,
+    lending: Boolean,
+    shared: Boolean = false) {
   import Op._
 
-  private val pythonMiB = if (shared) SharedSimulation.PythonMiB else pick(10000, 10000, 12000, 14000)
+  private val pythonMiB =
+    if (shared) SharedSimulation.PythonMiB else pick(10000, 10000, 12000, 14000)
   private val slots = pick(1, 2, 2, 3, 4, 4, 8)
   private val autoLease = random.nextBoolean()
   private val stages =

@@ -21,8 +21,10 @@ final class Runs(
       simulation.run() -> simulation.executors
     }
   }
-  private def worst(count: SimStage => Int) = runs.map(_._2.flatMap(_.spark.stages).map(count).sum).max
-  private def meanSeconds(ms: Simulation => Long) = runs.map(_._2.map(ms).max).sum / 1000.0 / runs.size
+  private def worst(count: SimStage => Int) =
+    runs.map(_._2.flatMap(_.spark.stages).map(count).sum).max
+  private def meanSeconds(ms: Simulation => Long) =
+    runs.map(_._2.map(ms).max).sum / 1000.0 / runs.size
 
   val seconds: Double = meanSeconds(_.efficiency.endMs)
   val needlessWaitMs: Long = runs.map(_._2.map(_.efficiency.needlessWaitMs).max).max
@@ -33,7 +35,8 @@ final class Runs(
   val refusals: Long = runs.map(_._1.refusals).max
 
   /** Task attempts that Spark counted as failed, rows that were lost, and splits in RAPIDS. */
-  val failures: Int = worst(stage => stage.failures + stage.nulls) + runs.map(_._2.map(_.splits).sum).max
+  val failures: Int =
+    worst(stage => stage.failures + stage.nulls) + runs.map(_._2.map(_.splits).sum).max
 
   /** When the stage of that shape ended. */
   def secondsOf(shape: String): Double =

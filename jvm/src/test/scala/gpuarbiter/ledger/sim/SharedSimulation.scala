@@ -25,17 +25,29 @@ final class SharedSimulation(
   private val random = new Random(new java.util.SplittableRandom(seed).nextLong())
 
   private val host = {
-    val pythonMiB = timed.headOption.fold(SharedSimulation.PythonMiB + 128)(w => w.pythonMiB + w.headroomMiB)
+    val pythonMiB =
+      timed.headOption.fold(SharedSimulation.PythonMiB + 128)(w => w.pythonMiB + w.headroomMiB)
     new SimHost(
       pythonMiB * MiB + (if (lending) Simulation.RapidsFirmBytes else 0),
       pidsHidden = timed.headOption.fold(random.nextBoolean())(_.pidsHidden),
-      faultsEndMs = if (timed.nonEmpty || random.nextInt(4) == 0) 0 else random.nextInt(10000).toLong)
+      faultsEndMs =
+        if (timed.nonEmpty || random.nextInt(4) == 0) 0 else random.nextInt(10000).toLong
+    )
   }
 
   val executors: List[Simulation] = {
-    val workloads = if (timed.isEmpty) List.fill(2 + random.nextInt(2))(None) else timed.map(Some(_))
+    val workloads =
+      if (timed.isEmpty) List.fill(2 + random.nextInt(2))(None) else timed.map(Some(_))
     workloads.zipWithIndex.map { case (workload, n) =>
-      new Simulation(random.nextLong(), bug, lending && n == 0, workload, false, plugin, policy, Some(host))
+      new Simulation(
+        random.nextLong(),
+        bug,
+        lending && n == 0,
+        workload,
+        false,
+        plugin,
+        policy,
+        Some(host))
     }
   }
 

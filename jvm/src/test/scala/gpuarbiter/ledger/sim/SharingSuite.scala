@@ -44,9 +44,13 @@ class SharingSuite extends TimedSuite {
   }
 
   test("two equal, crowded applications take little longer than on fixed halves") {
-    val half = new Runs(_ => application("a", 8, 400, 2000).copy(pythonMiB = 14972 / 2 - 512), seeds = 2)
+    val half =
+      new Runs(_ => application("a", 8, 400, 2000).copy(pythonMiB = 14972 / 2 - 512), seeds = 2)
     info(half.toString)
-    assert(run(application("a", 8, 400, 2000), application("b", 8, 400, 2000)).seconds < 1.15 * half.seconds)
+    assert(
+      run(
+        application("a", 8, 400, 2000),
+        application("b", 8, 400, 2000)).seconds < 1.15 * half.seconds)
   }
 
   test("models that fit only one at a time take turns of 30 s") {
@@ -55,7 +59,8 @@ class SharingSuite extends TimedSuite {
   }
 
   test("an application of one slot gets its share beside one of 16") {
-    val runs = run(application("large", 16, 400, 2000), application("small", 1, 20, 2000, startMs = 30000))
+    val runs =
+      run(application("large", 16, 400, 2000), application("small", 1, 20, 2000, startMs = 30000))
     assert(runs.secondsOf("small") < 30 + 10 + 20 * 0.5 + 5)
   }
 

@@ -37,7 +37,8 @@ final class SimCard(
   def poolAtFault: Boolean = pool.exists(p => p.broken || p.pinnedBytes > 0)
 
   def unleasedNextDoor: Boolean =
-    pidsHidden && host.cards.values.exists(c => c != this && c.workers().exists(_.loadedWithNoLease))
+    pidsHidden && host.cards.values.exists(c =>
+      c != this && c.workers().exists(_.loadedWithNoLease))
 
   def kill(): Unit = {
     killed = true
@@ -57,8 +58,9 @@ final class SimCard(
    * pids hidden, that can pass for a lease's memory however often the card is read. So can what a
    * worker took with no lease just before it took one. A neighbour's shows only once it has published.
    */
-  def overdrawnBytes(sinceMs: Long): Long = host.usedBytes - totalBytes - host.cards.values.map { c =>
-    c.excusedBytes(if (c == this) sinceMs else sinceMs.min(c.publishedMs) - 1000)
+  def overdrawnBytes(sinceMs: Long): Long = host.usedBytes - totalBytes - host.cards.values.map {
+    c =>
+      c.excusedBytes(if (c == this) sinceMs else sinceMs.min(c.publishedMs) - 1000)
   }.sum
 
   private def excusedBytes(sinceMs: Long): Long = {
@@ -68,7 +70,8 @@ final class SimCard(
     // A context is presumed to be full size, so one that is not yet can hide the difference.
     val grownBytes = holders.filter(pidsHidden && _.grewMs >= sinceMs).size * 490 * Sizes.MiB
     // Where pids are hidden, a neighbour's unused budget hides as much of what no cap sees.
-    val maskedBytes = holders.filter(_ => pidsHidden && host.cards.size > 1).map(_.untrackedBytes).sum
+    val maskedBytes =
+      holders.filter(_ => pidsHidden && host.cards.size > 1).map(_.untrackedBytes).sum
     grownBytes + maskedBytes + rogues.filter(pidsHidden || _._2 >= sinceMs).map(_._1).sum
   }
 

@@ -5,7 +5,18 @@ import scala.util.Random
 
 import gpuarbiter.budget.{Floors, JvmUse, Split}
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.{Counters, Decision, Event, Fault, Ledger, Neighbour, Observer, Reading, Refusal, SharedCard}
+import gpuarbiter.ledger.{
+  Counters,
+  Decision,
+  Event,
+  Fault,
+  Ledger,
+  Neighbour,
+  Observer,
+  Reading,
+  Refusal,
+  SharedCard
+}
 import gpuarbiter.ledger.policy.Policy
 import gpuarbiter.ledger.state.Task
 
@@ -40,14 +51,17 @@ final class Simulation(
   private val random = new Random(new java.util.SplittableRandom(seed).nextLong())
 
   /** A declared card cannot be read. */
-  private val readable = random.nextInt(5) > 0 || lending || timed.isDefined || neighbourhood.isDefined
+  private val readable =
+    random.nextInt(5) > 0 || lending || timed.isDefined || neighbourhood.isDefined
   private val workload = timed.getOrElse {
     val chosen = new RandomWorkload(random, !readable, lending, neighbourhood.isDefined)
     if (roomy) chosen.roomy else chosen.workload
   }
   val stepMs: Long = timed.fold(100L)(_.stepMs)
-  private val faultsEndMs = neighbourhood.map(_.faultsEndMs).getOrElse(
-    if (timed.isDefined || roomy || random.nextInt(4) == 0) 0L else random.nextInt(10000).toLong)
+  private val faultsEndMs = neighbourhood
+    .map(_.faultsEndMs)
+    .getOrElse(
+      if (timed.isDefined || roomy || random.nextInt(4) == 0) 0L else random.nextInt(10000).toLong)
   private val split = {
     val headroomBytes = workload.headroomMiB * MiB
     val alone =
@@ -86,7 +100,8 @@ final class Simulation(
   private val model =
     new Model(
       if (workload.observing) Long.MaxValue
-      else host.totalBytes - (split.budgetBytes - split.pythonBytes), readable)
+      else host.totalBytes - (split.budgetBytes - split.pythonBytes),
+      readable)
   val spark: SimSpark =
     new SimSpark(workload, () => fork(), exit, ended, fail, e => repeated(submit(e)))
 
@@ -209,7 +224,8 @@ final class Simulation(
     else if (looking) {
       looking = false
       submit(Event.Met(host.files.values.filter(_.id != name).toList))
-    } else if (due || ledger.wantsBooking || nowMs - publishedMs >= (if (ledger.hasWaiters) 50 else 250)) {
+    } else if (due || ledger.wantsBooking || nowMs - publishedMs >= (if (ledger.hasWaiters) 50
+                                                                     else 250)) {
       looking = true
       publishedMs = nowMs
       card.publishedMs = readMs
@@ -313,7 +329,8 @@ final class Simulation(
       case 2 | 3 => any(spark.running).foreach(spark.kill)
       case 4 if random.nextInt(4) == 0 => any(spark.stages).foreach(spark.abandon)
       case 5 => any(workers.values).foreach(_._1.stoppedUntilMs = nowMs + random.nextInt(5000))
-      case 6 | 7 if readable && host.cards.keys.head == name => card.setStrangers(random.nextInt(9000) * MiB, nowMs)
+      case 6 | 7 if readable && host.cards.keys.head == name =>
+        card.setStrangers(random.nextInt(9000) * MiB, nowMs)
       case _ =>
     }
   }

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tempfile
 import threading
 import time
 
@@ -22,11 +23,12 @@ class Bench:
         rehearsal: Kernels are stand-ins on the CPU, so work should be kept to toy sizes.
     """
 
-    def __init__(self, cuda_uuid, rehearsal, report):
+    def __init__(self, cuda_uuid, rehearsal, report, node_dir=None):
         self.cuda_uuid = cuda_uuid
         self.card = Card(cuda_uuid)
         self.rehearsal = rehearsal
         self._report = report
+        self._node_dir = node_dir or tempfile.mkdtemp()
         self._task_ids = itertools.count()
         self._tasks = {}
         self._idle = {}
@@ -43,7 +45,13 @@ class Bench:
     @functools.cached_property
     def server(self):
         """Started at first use, which must come before anything takes memory."""
-        return Server(self._retire)
+        return Server(self._retire, self._node_dir)
+
+    def next_executor(self):
+        """Another one on the same card, which meets this one in the reservation files."""
+        other = Bench(self.cuda_uuid, self.rehearsal, self._report, self._node_dir)
+        other.server.books()
+        return other
 
     @functools.cached_property
     def context_mb(self):

@@ -13,8 +13,8 @@ FAULT_LASTS_S = 11
 class Server:
     """`retire` is called, on another thread, with the pid of each worker that the ledger closes."""
 
-    def __init__(self, retire):
-        self._process = java.start("LeaseServer")
+    def __init__(self, retire, node_dir):
+        self._process = java.start("LeaseServer", node_dir)
         self._answers = queue.SimpleQueue()
         self._turn = threading.Lock()
         threading.Thread(target=self._listen, args=(retire,), daemon=True).start()

@@ -35,6 +35,7 @@ FAULTS = {
     "large handle": "os.environ['SIMGPU_HANDLE_MB'] = '600'",
     "no spare": "GrowingLease.give_way = lambda *_, **__: None",
     "no wait for the card": "Cap.await_card = lambda *_: False",
+    "eager search": "c = gpu_arbiter._cuda; c.uuids = lambda: [d.uuid for d in c.devices()]",
     "short kernel": "cpu_kernels._late_copy = lambda *_: None",
 }
 FAULTY_KERNELS = """
@@ -88,6 +89,9 @@ OPPOSITES = [
     ("full-torch", {"fault": "large handle"}, "the multiply failed: CUDA error: CUBLAS"),
     ("grow-torch", {"fault": "no patch"}, "could not be patched: GPU_ARBITER_PATCH_TORCH=0"),
     ("grow-torch", {"fault": "no retry in a capture"}, "the capture did not wait"),
+    ("share-idle", {"return_ms": 3500}, "waited over 3 s"),
+    ("share-race", {"page_mb": 4000}, "ran out inside its lease"),
+    ("which-card", {"fault": "eager search"}, "started CUDA"),
     ("checkpoint-torch", {"checkpoints": "keep"}, "stays on the card"),
 ]
 
@@ -151,7 +155,7 @@ def test_every_check_holds_on_a_16_gb_card_that_is_as_assumed(rehearse, host):
     host.reset([Card("Simulated T4", checkpoints="free")])
     code, checks = rehearse()
     assert outcomes(checks) == {name: "held" for name, _, _ in OPPOSITES}
-    assert {check["question"] for check in checks.values()} == set(range(1, 15))
+    assert {check["question"] for check in checks.values()} == set(range(1, 17))
     assert all(check["figures"] for check in checks.values())
     assert (code, host.used_mb()) == (0, 0)
 

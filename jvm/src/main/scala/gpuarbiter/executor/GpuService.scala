@@ -49,10 +49,7 @@ private[executor] final class GpuService(
   private val server = new Server(arbiter)
   private val booker = new Booker(
     arbiter,
-    (standing, strangerBytes) => {
-      reservations.publish(gpu, standing, strangerBytes)
-      reservations.neighbours(gpu).map(_.neighbour)
-    },
+    reservations.exchange(gpu),
     e =>
       driver.warn(
         s"${place.capitalize} cannot use ${settings.nodeDir}, and may overbook its GPU: $e")

@@ -8,7 +8,7 @@ import scala.collection.mutable
 import gpuarbiter.conf.{Mode, Setting, Settings}
 import gpuarbiter.device.Gpu
 import gpuarbiter.host.{NodeDir, Occupancy, Processes, Reservation}
-import gpuarbiter.ledger.{Neighbours, Standing}
+import gpuarbiter.ledger.{Neighbour, Neighbours, Standing}
 
 /**
  * One executor's reservations, beside those of its neighbours. If `nodeDir` cannot be used as it
@@ -16,7 +16,7 @@ import gpuarbiter.ledger.{Neighbours, Standing}
  *
  * @param application its id and name. In local mode the id is known only after start-up.
  */
-private[executor] final class Reservations(
+final class Reservations(
     settings: Settings,
     application: () => (String, String),
     executorId: String,
@@ -89,6 +89,12 @@ private[executor] final class Reservations(
           strangerBytes,
           user))
     }
+  }
+
+  /** Publishes first, so that of two executors that grow at once, at least one sees the other. */
+  def exchange(gpu: Gpu)(standing: Standing, strangerBytes: Long): Seq[Neighbour] = {
+    publish(gpu, standing, strangerBytes)
+    neighbours(gpu).map(_.neighbour)
   }
 
   def release(): Unit = dir.release(_ => true)

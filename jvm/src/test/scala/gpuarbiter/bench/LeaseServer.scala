@@ -6,15 +6,15 @@ import scala.collection.mutable
 import scala.io.Source
 
 import gpuarbiter.budget.Sizes.mib
-import gpuarbiter.conf.Settings
+import gpuarbiter.conf.{Setting, Settings}
 import gpuarbiter.device.Gpu
-import gpuarbiter.executor.{Booker, Sampler}
+import gpuarbiter.executor.{Booker, Reservations, Sampler}
 import gpuarbiter.ledger.{Ledger, SharedCard, Snapshot, StageId, TaskInfo}
 import gpuarbiter.server.{Arbiter, Protocol, Server}
 
 /**
  * The real lease server and sampler without Spark, for `make gpu-check`, whose server.py is the
- * other end. It splits the card as the plugin does by default.
+ * other end. It splits the card as the plugin does by default. Its argument is `nodeDir`.
  *
  * Each line that it reads is `start TASK`, `end TASK` or `books`, and gets one `answer` line.
  * It prints `retire PID` whenever the ledger wants a worker closed.
@@ -32,22 +32,25 @@ object LeaseServer extends Arbiter.Reclaimer {
 
   def main(args: Array[String]): Unit = {
     val gpu = Gpu.find("0", None).fold(why => sys.error(why), identity)
-    val split = new Settings(Map.empty).split(gpu.atStart)
+    def warn(text: String): Unit = println(s"warning: $text")
+    val settings = new Settings(Map(Setting.NodeDir.key -> args(0)))
+    val reservations = new Reservations(settings, () => ("gpu-check", "gpu-check"), "0", warn)
+    val split = settings.split(gpu.atStart)
     // As on an executor with no budget set, what others use at the start may be taken later.
     val ledger = new Ledger(
       split,
       gpu.name,
       stallTimeoutMs = 60000,
       strangerBytes = gpu.atStart.usableBytes - gpu.atStart.freeBytes,
-      shared = Some(SharedCard("only", gpu.atStart.usableBytes))
+      shared = Some(SharedCard(reservations.id(gpu), gpu.atStart.usableBytes))
     )
     val arbiter = new Arbiter(ledger, this)
     val server = new Server(arbiter)
     server.start()
-    new Booker(arbiter, (_, _) => Nil, fail).start()
-    // There is no other executor, but each reading asks for their reservations twice.
-    val neighbours = () => { readings.incrementAndGet(); Nil }
-    new Sampler(gpu, gpu.name, arbiter, text => println(s"warning: $text"), neighbours).start()
+    new Booker(arbiter, reservations.exchange(gpu), fail).start()
+    // Each reading asks for the neighbours' reservations twice.
+    val neighbours = () => { readings.incrementAndGet(); reservations.neighbours(gpu) }
+    new Sampler(gpu, gpu.name, arbiter, warn, neighbours).start()
 
     val tokens = mutable.HashMap.empty[String, String]
     def answer(words: List[String]): String = words match {

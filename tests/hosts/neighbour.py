@@ -18,19 +18,22 @@ from support.work import Signals
 
 
 class Neighbour:
-    """It runs in local mode, so its JVM is its executor."""
+    """`start` runs it in local mode, so its JVM is its executor."""
 
     def __init__(self, variables, folder):
         self._answers, self._orders = Signals(folder), 0
         env = dict(os.environ) | dict(variables)
         env["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'python'}"
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "hosts.neighbour", folder],
-            stdin=subprocess.PIPE,
-            cwd=folder,
-            env=env,
-            start_new_session=True,
-        )
+        self.log = folder / "neighbour.log"
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "hosts.neighbour", folder],
+                stdin=subprocess.PIPE,
+                stderr=log,
+                cwd=folder,
+                env=env,
+                start_new_session=True,
+            )
 
     def start(self, master="local[2]", *, name="neighbour", rapids=None, **settings):
         """Stops its last session, and starts one with these `spark.gpuArbiter.` settings.

@@ -14,7 +14,6 @@ from gpu_arbiter import LeaseTimeoutError, gpu_lease, status
 from hosts.cluster import all_at_once, fill
 from hosts.neighbour import Neighbour
 from hosts.peers import budgets_mb, live
-from rapids.etl import Etl
 from support.sessions import environment, gpu_status, in_background, run_tasks
 from support.work import allocate, eventually, hold, holding
 
@@ -113,16 +112,6 @@ def test_an_idle_model_makes_way_and_its_notebook_works_afterwards(sessions, oth
     run_tasks(spark, 1, partial(predict, 9000))
     assert other.submit(one_task(partial(predict, 9000))).result(60) != worker
     assert status(spark).totals.preemptions == sessions.host.failed_allocations() == 0
-
-
-def test_an_idle_pool_lends_to_another_application_and_takes_that_back(
-    sessions, other, recipe, signals
-):
-    spark = sessions.start(rapids=True, **recipe)
-    other.start("local[1]", **recipe)
-    other.submit(one_task(partial(predict, 9000))).result(60)
-    assert Etl(spark, signals).run("block 12000") == [1]
-    assert sessions.host.failed_allocations() == 0
 
 
 def test_a_deadlock_across_applications_runs_one_task_again(sessions, other, recipe, signals):

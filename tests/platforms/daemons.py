@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 
+import gpu_arbiter
 from gpu_arbiter._driver.session import spark_home
-from support.sessions import JAVA_OPTIONS, environment
+from hosts.cluster import assigning
+from support.sessions import JAVA_OPTIONS, ROOT, environment, own_spark_home
 from support.work import eventually
 
 
@@ -47,6 +51,36 @@ def serving(port, script, arguments, env, folder):
             yield
         finally:
             os.killpg(process.pid, signal.SIGTERM)
+
+
+def install(folder, *jars):
+    """A Spark with our jar and these among its jars, and the manual's recipe as its defaults."""
+    home, page = own_spark_home(folder), (ROOT / "docs/rolling-out.md").read_text()
+    for jar in (gpu_arbiter.jar_path(), *jars):
+        shutil.copy(jar, home / "jars")
+    (home / "conf").mkdir()
+    (home / "conf/spark-defaults.conf").write_text(re.search(r"```properties\n([^`]*)", page)[1])
+    return str(home)
+
+
+@contextlib.contextmanager
+def standalone(env, folder, *workers):
+    """Yields a master's URL. Each worker has two cores, and is given as its GPU addresses."""
+    port, local = free_port(), ["--host", "127.0.0.1", "--webui-port", 0]
+    url = f"spark://127.0.0.1:{port}"
+    master = ["org.apache.spark.deploy.master.Master", *local, "--port", port]
+    no_rest = {"SPARK_MASTER_OPTS": "-Dspark.master.rest.enabled=false"}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(serving(port, "spark-class", master, env | no_rest, folder))
+        for number, addresses in enumerate(workers):
+            port, own = free_port(), folder / f"worker-{number}"
+            own.mkdir()
+            gpus = assigning(own, addresses, None, None)
+            options = {"SPARK_WORKER_OPTS": " ".join(f"-D{key}={gpus[key]}" for key in gpus)}
+            worker = ["org.apache.spark.deploy.worker.Worker", *local, "--port", port]
+            worker += ["--cores", 2, "--memory", "2g", "--work-dir", own / "work", url]
+            stack.enter_context(serving(port, "spark-class", worker, env | options, folder))
+        yield url
 
 
 def run_python(code, env, folder, submit=None):

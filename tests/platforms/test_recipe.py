@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import textwrap
 import zipfile
 from types import SimpleNamespace
@@ -10,11 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 import gpu_arbiter
-from hosts.cluster import assigning
-from platforms.daemons import free_port, run_python, serving, spark_environment
+from platforms.daemons import install, run_python, spark_environment, standalone
 from rapids.standin import standin_jar
 from simgpu import Host, exact_card
-from support.sessions import RAPIDS, ROOT, own_spark_home
+from support.sessions import RAPIDS
 
 PREAMBLE = """
 import json
@@ -48,28 +46,11 @@ SMALL = {
 ONE_EXECUTOR = {"spark.cores.max": "1"}
 
 
-def install(folder):
-    """A Spark with our jar among its jars, and the recipe as its defaults."""
-    home, page = own_spark_home(folder), (ROOT / "docs/rolling-out.md").read_text()
-    shutil.copy(gpu_arbiter.jar_path(), home / "jars")
-    (home / "conf").mkdir()
-    (home / "conf/spark-defaults.conf").write_text(re.search(r"```properties\n([^`]*)", page)[1])
-    return str(home)
-
-
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     host = Host(folder, [exact_card()] * 2)
     env = spark_environment(host, folder) | {"SPARK_HOME": install(folder)}
-    gpus = assigning(folder, ["0", "1"], None, None)
-    env["SPARK_WORKER_OPTS"] = " ".join(f"-D{key}={value}" for key, value in gpus.items())
-    env["SPARK_MASTER_OPTS"] = "-Dspark.master.rest.enabled=false"
-    master_port, worker_port = free_port(), free_port()
-    url, local = f"spark://127.0.0.1:{master_port}", ["--host", "127.0.0.1", "--webui-port", 0]
-    master = ["org.apache.spark.deploy.master.Master", *local, "--port", master_port]
-    worker = ["org.apache.spark.deploy.worker.Worker", *local, "--port", worker_port]
-    worker += ["--cores", 2, "--memory", "2g", "--work-dir", folder / "work", url]
 
     def submit(code, conf, *options):
         """What the code leaves in `result`. The job must bring no warning of ours."""
@@ -82,10 +63,7 @@ def cluster(tmp_path_factory):
         assert host.failed_allocations() == 0
         return json.loads(re.search("RESULT (.*)", log)[1])
 
-    with (
-        serving(master_port, "spark-class", master, env, folder),
-        serving(worker_port, "spark-class", worker, env, folder),
-    ):
+    with standalone(env, folder, ["0", "1"]) as url:
         yield SimpleNamespace(submit=submit, uuids=sorted(map(host.uuid, (0, 1))))
 
 

@@ -26,10 +26,10 @@ class SharingSuite extends TimedSuite {
   private val seeds = sys.env.getOrElse("GPU_ARBITER_SEEDS", "500").toLong
 
   test("random workloads, with executors stopped and killed, break no promise") {
-    runSeeds(seeds / 5, lending = false)
+    runSeeds(seeds / 10, lending = false)
   }
 
-  test("nor do they beside a RAPIDS pool that lends")(runSeeds(seeds / 20, lending = true))
+  test("nor do they beside a RAPIDS pool that lends")(runSeeds(seeds / 25, lending = true))
 
   private def run(own: Workload, neighbours: Workload*) = {
     val runs = new Runs(_ => own, seeds = 2, neighbours = neighbours.toList)

@@ -34,11 +34,13 @@ final class SimCard(
   def hadStrangers(sinceMs: Long): Boolean =
     host.cards.values.exists(c => c.strangerBytes > 0 || c.strangerSeenMs >= sinceMs)
 
-  def poolAtFault: Boolean = pool.exists(p => p.broken || p.pinnedBytes > 0)
+  def poolAtFault: Boolean = poolIsBroken || pool.exists(_.pinnedBytes > 0)
 
-  def unleasedNextDoor: Boolean =
-    pidsHidden && host.cards.values.exists(c =>
-      c != this && c.workers().exists(_.loadedWithNoLease))
+  def poolIsBroken: Boolean = pool.exists(_.broken)
+
+  def uncappedNextDoor: Boolean = pidsHidden && host.cards.values.exists { c =>
+    c != this && c.workers().exists(w => w.loadedWithNoLease || w.untrackedBytes > 0)
+  }
 
   def kill(): Unit = {
     killed = true

@@ -349,7 +349,7 @@ final class Simulation(
     val preemptions = ledger.snapshot.counters.preemptions
     submit(Event.TaskFailed(task.id, Some(fault)))
     if (ledger.snapshot.counters.preemptions == preemptions) task.stage.failures += 1
-    if (!plugin || pool.exists(_.broken)) task.stage.abandoned = true
+    if (!plugin || host.cards.values.exists(_.poolIsBroken)) task.stage.abandoned = true
   }
 
   private def ended(task: SimTask): Unit = pool.foreach(_.end(task))
@@ -433,7 +433,7 @@ final class Simulation(
    * Nor can a child that has outlived its task.
    * Under lending it may also fail if the pool is at fault, or is held by a task that has been
    * preempted too often. With pids hidden, a stranger that fills the card can pass for its own memory,
-   * and a neighbour's worker that took no lease is a stranger that stays for a minute.
+   * and what no cap sees in a neighbour's worker can pass for a stranger's.
    */
   private def judge(refuse: Decision.Refuse, task: SimTask): Unit = {
     val plan = task.stage.plan
@@ -452,7 +452,7 @@ final class Simulation(
         !plan.feasible || again || mistaken || plan.barrier && besideLeftovers
       case Refusal.Timeout => plan.shape == "impatient" || plan.barrier && card.pidsHidden
       case Refusal.Deadlock =>
-        plan.barrier || !spark.running.contains(task) || card.unleasedNextDoor
+        plan.barrier || !spark.running.contains(task) || card.uncappedNextDoor
       case Refusal.Cancelled | Refusal.Full => true
     }
     demand(

@@ -113,7 +113,7 @@ test-rest: setup demo-embeddings $(addprefix build/libs/,jax.done tensorflow.don
 	$(call PYTEST_WITH,tensorflow) -k tensorflow tests/integrations/test_fixed_limits.py
 	$(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.executor.CrowdedHostSuite
 	$(MAKE) dist gpu-check-bundle
-	$(RUN) -m pytest -n 2 --dist loadfile $(addprefix tests/slow/,real_jar_checks.py bundle_checks.py cluster_checks.py install_checks.py upgrade_checks.py)
+	$(RUN) -m pytest -n 2 --dist loadfile $(addprefix tests/slow/,real_jar_checks.py bundle_checks.py cluster_checks.py neighbour_checks.py install_checks.py upgrade_checks.py)
 
 test-all:
 	.ci/run

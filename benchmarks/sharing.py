@@ -6,7 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from gpu_arbiter import gpu_lease
 from hosts.neighbour import Neighbour
+from hosts.peers import peer
 from rows import Row
 from simgpu import Card, Host
 from support.sessions import environment, run_tasks
@@ -60,6 +62,21 @@ def alone(first, second, settings):
     return first.submit(inference(160, 2000)).result(900)
 
 
+def first_leases(application, host, node_dir, executors):
+    """Each lease is larger than the last, so that it has to be booked. Gives their microseconds."""
+
+    def task(number):
+        started = time.perf_counter()
+        with gpu_lease(1000 + 10 * number):
+            return (time.perf_counter() - started) * 1e6
+
+    with contextlib.ExitStack() as stack:
+        application.start("local[1]", nodeDir=node_dir)
+        for _ in range(executors - 1):
+            stack.enter_context(peer(node_dir, host.uuid(), 10))
+        return application.submit(lambda spark: run_tasks(spark, 600, task)[400:]).result(900)
+
+
 def measure():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         host = Host(Path(folder), [Card(allocate_ms=2, free_ms=2, context_ms=300)])
@@ -76,9 +93,11 @@ def measure():
                     found.append(scene(*pair, settings))
             return Row(work, "s", samples[0], beside, samples[1], **target)
 
+        few, many = (first_leases(pair[0], host, Path(folder, "node"), n) for n in (4, 40))
         whole = {"budget": "100%"}
         return [
             row("Two equal, crowded applications", crowded, "halves", HALVES, at_most=1.15),
             row("A batch job beside a notebook", beside_notebook, "halves", HALVES, at_least=1.5),
             row("An executor that is alone", alone, "`budget=100%`", whole, at_most=1.02),
+            Row("A first lease, with 40 executors on the host", "µs", many, "4", few, at_most=10),
         ]

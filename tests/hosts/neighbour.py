@@ -20,14 +20,15 @@ from support.work import Signals
 class Neighbour:
     """`start` runs it in local mode, so its JVM is its executor."""
 
-    def __init__(self, variables, folder):
+    def __init__(self, variables, folder, under=()):
+        """`under` is a command that runs it, such as `unshare`."""
         self._answers, self._orders = Signals(folder), 0
         env = dict(os.environ) | dict(variables)
         env["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'python'}"
         self.log = folder / "neighbour.log"
-        with self.log.open("w") as log:
+        with self.log.open("a") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "hosts.neighbour", folder],
+                [*under, sys.executable, "-m", "hosts.neighbour", folder],
                 stdin=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
@@ -62,8 +63,12 @@ class Neighbour:
 
         return in_background(answer)
 
+    def signal(self, number):
+        """Reaches its JVM, but not the Python workers, which have a process group of their own."""
+        os.killpg(self._process.pid, number)
+
     def close(self):
-        os.killpg(self._process.pid, signal.SIGKILL)
+        self.signal(signal.SIGKILL)
         self._process.__exit__(None, None, None)
 
 

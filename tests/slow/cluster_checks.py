@@ -60,7 +60,7 @@ def ranks(spark, _):
     def rank(_):
         array = allocate(2000)
         BarrierTaskContext.get().barrier()
-        yield array.size, TaskContext.get().stageAttemptNumber()
+        yield array.size, TaskContext.get().attemptNumber()
 
     return spark.sparkContext.parallelize(range(2), 2).barrier().mapPartitions(rank).collect()
 
@@ -122,6 +122,8 @@ def run(cluster, signals, applications, defaults):
 @pytest.mark.parametrize("name", CASES)
 def test_the_plugin_changes_nothing(cluster, signals, name):
     host, _, drivers = cluster
+    for driver in drivers:
+        driver.log.write_text("")
     without = run(cluster, signals, CASES[name], {"spark.plugins.defaultList": ""})
     assert run(cluster, signals, CASES[name], {}) == without
     assert host.failed_allocations() == 0

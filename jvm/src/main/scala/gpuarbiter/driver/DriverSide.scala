@@ -54,7 +54,7 @@ final class DriverSide extends DriverPlugin {
   override def receive(bytes: AnyRef): AnyRef = decode(bytes) match {
     case state: State =>
       monitor.foreach(_.record(state))
-      checking(checkSplit(state))
+      if (state.snapshot.counters.retirements > 0) checking(checkSplit(state))
       encode(Received)
     case waiting: BarrierWaiting => encode(deadlocks.update(waiting, System.nanoTime() / 1000000))
     case waiting: AwaitsRoom =>

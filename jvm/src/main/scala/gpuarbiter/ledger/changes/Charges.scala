@@ -139,7 +139,7 @@ private[changes] final class Charges(
     val contexts = accounts.filter(_.warm).flatMap(_.contextMs)
     state.contextsKnown ||= contexts.nonEmpty && contexts.max <= reading.beganMs
     if (chargeBytes < beforeBytes - state.noiseBytes) state.progressMs = state.nowMs
-    if (state.accounts.values.forall(_.totalBytes == 0))
+    if (state.accounts.values.forall(_.totalBytes == 0) && state.neighbourBytes == 0)
       state.strangersSeenMs = state.nowMs
   }
 

@@ -1,6 +1,6 @@
 package gpuarbiter.ledger.changes
 
-import gpuarbiter.ledger.{Neighbour, Standing}
+import gpuarbiter.ledger.{Neighbour, Standing, Timing}
 import gpuarbiter.ledger.policy.{Deadlock, Situation}
 import gpuarbiter.ledger.state.{LedgerState, Request}
 
@@ -23,6 +23,8 @@ private[ledger] final class Sharing(state: LedgerState) {
     if (progress != before) tenancy.progressMs = state.nowMs
     tenancy.wantedMs = since(tenancy.wantedMs, tenancy.neighbours.all.exists(_.standing.inLine))
     tenancy.deadlockedMs = since(tenancy.deadlockedMs, Deadlock.executors(state).nonEmpty)
+    // In a turn, a killed task's re-run would pass the line, and meet the same deadlock.
+    if (tenancy.deadlockedMs.isDefined) tenancy.turnMs = Timing.LongAgo
     resize()
   }
 

@@ -87,9 +87,12 @@ private[ledger] object Deadlock {
         // What it published is out of date once it has killed a task.
         s.state.shared.exists(_.id == id) && stuck.bytes == s.standings.stuckBytes
       })
+      // If it is the only holder, and its pool cannot lend, then it is a deadlock on the loan.
+      val onLoan = holders.size == 1 && s.line.unspillableBytes > 0
       AmongTasks(
         s.waits.onLeases.filter(_.warm),
-        acts && s.state.elapsedMs(sinceMs) >= 2 * Timing.GraceMs && all.values.exists(_.inLine))
+        acts && !onLoan && s.state.elapsedMs(sinceMs) >= 2 * Timing.GraceMs && all.values.exists(
+          _.inLine))
   }
 
   private def withinGroup(s: Situation): Option[Deadlock] = s.waits.onLeases

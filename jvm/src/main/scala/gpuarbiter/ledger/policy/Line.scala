@@ -74,13 +74,21 @@ private[ledger] final class Line(s: Situation) {
 
   def unspillableBytes: Long = if (state.loan.refused) state.unlentBytes else 0
 
+  /** What it would hold with the request granted, less what is firm. */
+  def withGrantBytes(r: Request): Long =
+    (capacity.chargeBytes + needs.extraBytes(r) + unspillableBytes).min(state.capacityBytes)
+
   /**
    * For the first pressing request that only lacks room. It may pass the executor's share only if it
    * is midway or nothing else runs, so that a large executor cannot keep taking from a small one.
    */
   private def forRequest: Option[Long] = {
     val reachable = s.queue.requests.filter(r => s.queue.reachable(r) && needs.pressing(r))
-    val first = if (running) reachable.find(!s.queue.heldByWaivable(_)) else reachable.headOption
+    // If the line holds the first, the want is for a holder that can go on and make way.
+    def holder = reachable.find(r => reachable.headOption.exists(holds) && !s.cold(r) && !holds(r))
+    val first =
+      if (running) reachable.find(!s.queue.heldByWaivable(_))
+      else holder.orElse(reachable.headOption)
     first.flatMap { r =>
       val bytes = capacity.chargeBytes + needs.extraBytes(r)
       val idleBytes = capacity.accounts.filter(_.phase == Phase.Idle).map(_.chargeBytes).sum

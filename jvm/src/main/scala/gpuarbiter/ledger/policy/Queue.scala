@@ -72,7 +72,7 @@ private[ledger] final class Queue(s: Situation) {
     val borrowing = requests.exists(byAllRules(_).contains(Loan))
     if (granting || borrowing && !state.loan.refused || !s.waits.standstill) None
     else {
-      val inLine = state.tenancy.ticket > 0 && state.neighbourBytes > 0
+      val inLine = s.waits.awaitsTurn && state.neighbourBytes > 0
       def helps(r: Request) =
         if (s.cold(r)) !borrowing && !inLine else !borrowing || !needs.awaitsLoan(r)
       requests.find(r => byAllRules(r).exists(_.kind == Waivable) && helps(r))

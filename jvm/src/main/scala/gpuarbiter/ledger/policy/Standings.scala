@@ -49,10 +49,11 @@ private[ledger] final class Standings(s: Situation) {
       heldBytes + s.queue.toBook.fold(0L)(addedBytes) + split.lendableBytes - lentBytes
     val firmBytes = state.firmBytes.min(budgetBytes)
     val stayingBytes = (s.line.stayingBytes + state.jvmOverBytes).min(budgetBytes - firmBytes)
-    // A request that is about to be granted keeps its place.
+    // A request that is about to be granted keeps its place, and what RAPIDS lends for it.
     val served = tenancy.ticket > 0 && s.queue.next.orElse(s.queue.borrower).isDefined
     val inLine = s.line.wantedBytes.isDefined || served
-    val lackBytes = s.line.wantedBytes.fold(0L)(_ + firmBytes - budgetBytes).max(1)
+    val wantedBytes = s.line.wantedBytes.orElse(s.queue.borrower.map(s.line.withGrantBytes))
+    val lackBytes = wantedBytes.fold(0L)(_ + firmBytes - budgetBytes).max(1)
     val busy = capacity.waiting.nonEmpty || capacity.groups.exists(_.leasing) ||
       state.rapidsWantsMemory || state.elapsedMs(tenancy.grantedMs) < state.timing.starvationMs
     Standing(

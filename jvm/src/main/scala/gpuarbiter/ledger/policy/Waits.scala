@@ -26,7 +26,10 @@ private[ledger] final class Waits(needs: Needs) {
 
   /** Every holder is stuck, though no deadlock explains it: only the waiting rules are in the way. */
   def standstill: Boolean = holdAll(onLeases) && deadlocked(onLeases, 0).isEmpty &&
-    !(state.tenancy.ticket > 0 && state.neighboursMayFree)
+    !(awaitsTurn && state.neighboursMayFree)
+
+  /** It is in the line, and no request has waited through 30 s without progress. */
+  def awaitsTurn: Boolean = state.tenancy.ticket > 0 && !capacity.waiting.exists(state.noProgress)
 
   /** Whether `groups` have all the memory, apart from workers that will not be retired. */
   def holdAll(groups: List[Group]): Boolean = {

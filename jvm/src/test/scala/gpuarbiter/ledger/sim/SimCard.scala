@@ -42,6 +42,10 @@ final class SimCard(
     c != this && c.workers().exists(w => w.loadedWithNoLease || w.untrackedBytes > 0)
   }
 
+  def unretirableNextDoor: Boolean =
+    host.cards.values.exists(c =>
+      c != this && c.workers().exists(_.children.exists(_.exitMs.isEmpty)))
+
   def kill(): Unit = {
     killed = true
     strangerBytes = 0

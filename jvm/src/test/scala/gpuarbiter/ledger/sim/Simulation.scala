@@ -450,9 +450,12 @@ final class Simulation(
         spark.running.exists(t => t.stage.runs(t.partition) > Task.MaxAttempts)
       case Refusal.TooLarge =>
         !plan.feasible || again || mistaken || plan.barrier && besideLeftovers
-      case Refusal.Timeout => plan.shape == "impatient" || plan.barrier && card.pidsHidden
+      case Refusal.Timeout =>
+        plan.shape == "impatient" || plan.barrier && card.pidsHidden ||
+        !plan.feasible && card.unretirableNextDoor
       case Refusal.Deadlock =>
-        plan.barrier || !spark.running.contains(task) || card.uncappedNextDoor
+        plan.barrier || !spark.running.contains(task) || card.uncappedNextDoor ||
+        host.cards.values.exists(c => c != card && c.poolIsBroken)
       case Refusal.Cancelled | Refusal.Full => true
     }
     demand(

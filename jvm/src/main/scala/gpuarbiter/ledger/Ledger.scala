@@ -86,7 +86,7 @@ class Ledger(
     def mayBeRefused =
       automatic(r => !state.readAgain(r) && !state.foundCardFull(r))
     def settling = !state.contextsKnown || accounts.exists(_.unreadBytes > 0) ||
-      state.unreadNextDoorBytes > 0
+      state.unreadNextDoorBytes + state.unreadStrangerBytes > 0
     val needed = hasWaiters || state.rapidsWantsMemory
     val rested = state.elapsedMs(state.readMs) >= Timing.RereadMs
     changed && needed ||

@@ -36,6 +36,10 @@ final class Neighbours private (heard: Map[String, Neighbours.Heard], lookedMs: 
 
   val lendableBytes: Long = sum(_.lendableBytes)
 
+  /** The least that any of them finds the card to have for all. */
+  val capacityBytes: Long =
+    all.map(_.standing.capacityBytes).filter(_ > 0).foldLeft(Long.MaxValue)(_ min _)
+
   /** Those that wait for memory, in the line or not. */
   val wanting: List[Neighbour] = all.filter(_.standing.wantBytes > 0)
 

@@ -259,4 +259,23 @@ class ReadingsSuite extends TimedSuite {
     ledger.handle(Event.CardRead(Reading(0, CardMemory(10000 * MiB, 0, 10000 * MiB), None)), 0)
     assert(ledger.snapshot.split.budgetBytes == 8000 * MiB)
   }
+
+  test("memory that a neighbour has found to be taken is not granted before a reading") {
+    def granted(capacityMb: Int) = {
+      val split = Split(10000 * MiB, 0, 600 * MiB, JvmUse.Absent, 0)
+      val ledger = new Ledger(split, "here", 1000, 0, Some(SharedCard("a", 10000 * MiB)))
+      def meet(mb: Int, nowMs: Long) = {
+        ledger.takeStanding()
+        val standing = Standing(3600 * MiB, 0, capacityBytes = mb * MiB)
+        ledger.handle(Event.Met(Seq(Neighbour("b", "b", standing, nowMs))), nowMs)
+      }
+      meet(10000, 0)
+      ledger.handle(Event.CardRead(Reading(1, CardMemory(10000 * MiB, 0, 6400 * MiB), None)), 1)
+      ledger.handle(Event.TaskStarted(TaskInfo(1, StageId(0, 0), 0, 2, 0, 0)), 2)
+      val ask = Ask(1, "udf", "", Size.Exactly(5000 * MiB), 0, None)
+      ledger.handle(Event.Asked(1, 1, ask, Usage(0, 0, 0)), 2)
+      meet(capacityMb, 3).exists(_.isInstanceOf[Decision.Grant])
+    }
+    assert(granted(10000) && !granted(7000))
+  }
 }

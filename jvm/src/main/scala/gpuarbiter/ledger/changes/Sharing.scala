@@ -17,10 +17,11 @@ private[ledger] final class Sharing(state: LedgerState) {
 
   private[changes] def hear(seen: Seq[Neighbour]): Unit = {
     def progress = tenancy.neighbours.all.map(n => n.id -> n.standing.progress).toSet
-    val before = progress
+    val (before, capacityBytes) = (progress, tenancy.neighbours.capacityBytes)
     tenancy.neighbours = tenancy.neighbours.updated(seen, state.nowMs)
     tenancy.bookedBytes = tenancy.published.budgetBytes
     if (progress != before) tenancy.progressMs = state.nowMs
+    if (tenancy.neighbours.capacityBytes < capacityBytes) tenancy.shrankMs = state.nowMs
     tenancy.wantedMs = since(tenancy.wantedMs, tenancy.neighbours.all.exists(_.standing.inLine))
     tenancy.deadlockedMs = since(tenancy.deadlockedMs, Deadlock.executors(state).nonEmpty)
     // In a turn, a killed task's re-run would pass the line, and meet the same deadlock.

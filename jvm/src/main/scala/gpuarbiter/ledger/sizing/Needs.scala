@@ -86,7 +86,7 @@ private[ledger] final class Needs(val capacity: Capacity) {
   /** What is sure to be free once it has been granted. */
   def surplusBytes(r: Request): Long =
     capacity.lentFreeBytes - (capacity.unreadBytes - r.account.unreadBytes) - extraBytes(r) -
-      state.unreadNextDoorBytes
+      state.unreadNextDoorBytes - state.unreadStrangerBytes
 
   /**
    * What a growing lease gets on top, if that is free, so that it seldom has to ask. While nobody has

@@ -197,6 +197,14 @@ private[ledger] final class LedgerState(
     }
     .sum
 
+  /**
+   * What a neighbour has found to be taken, since the latest reading. That may have been in its budget
+   * until then: the memory of a child process that has ended passes for a stranger's until it returns.
+   */
+  def unreadStrangerBytes: Long =
+    if (shared.isEmpty || !readable || readMs > tenancy.shrankMs) 0
+    else (capacityBytes - tenancy.neighbours.capacityBytes).max(0)
+
   // RAPIDS
 
   /** The part of `capacityBytes` that is still RAPIDS's. */

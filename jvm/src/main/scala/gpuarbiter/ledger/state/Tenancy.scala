@@ -18,6 +18,9 @@ private[ledger] final class Tenancy(var published: Standing) {
   /** When a neighbour's holder last worked or released memory. */
   var progressMs: Long = LongAgo
 
+  /** When a neighbour last found less room on the card than before. */
+  var shrankMs: Long = LongAgo
+
   /** Since when some neighbour has been in the line, and since when it has been in a deadlock with one. */
   var wantedMs = Option.empty[Long]
   var deadlockedMs = Option.empty[Long]

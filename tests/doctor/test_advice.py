@@ -9,7 +9,7 @@ import pytest
 from gpu_arbiter.cli.forms import properties
 from rapids.grid import GPU, MEMORY, MIB, mode_settings, sizing_settings
 from simgpu import exact_card
-from support.sessions import PLUGIN, RAPIDS, run_tasks
+from support.sessions import PLUGIN, RAPIDS, in_background, run_tasks
 from support.work import hold
 
 BASE = {"spark.master": "local[1]", "spark.plugins": f"{PLUGIN},{RAPIDS}"}
@@ -130,7 +130,6 @@ UNSOUND = {
     "a quarter of the card": {GPU + "allocFraction": "0.25"},
     "a busy desktop": {GPU + "pool": "NONE"},
     "a pool that leaves no lease": {GPU + "allocFraction": "1"},
-    "contexts beside a sized pool": {GPU + "allocFraction": "0.7", "spark.master": "local[8]"},
     "a dropped key": {
         GPU + "pooling.enabled": "false",
         GPU + "minAllocFraction": "0.0001",
@@ -154,6 +153,15 @@ def test_each_fix_is_sound_and_starts(jvm, sessions, name):
             assert run_tasks(spark, 1, lambda _: hold(128, 0))
             assert "WARN DriverSide" not in sessions.log()
             sessions.stop()
+
+
+def test_a_local_job_with_gpu_amounts_does_not_run_until_they_are_removed(jvm, sessions):
+    amounts = {"spark.executor.resource.gpu.amount": "1", "spark.task.resource.gpu.amount": "1"}
+    ((fixed, left),) = outcomes(jvm, BASE | amounts, T4)
+    assert (fixed, left) == (BASE, [])
+    job = in_background(run_tasks, sessions.start(conf=amounts), 1, abs)
+    with pytest.raises(TimeoutError):
+        job.result(5)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -129,6 +130,49 @@ def test_values_that_were_not_expanded_are_listed_and_never_called_sound(doctor,
         f"Note: Not checked: values that were not expanded, in {', '.join(blanks)}.",
         "Not all was checked. The rest is sound.",
     ]
+
+
+@pytest.fixture
+def over_recipe(doctor, tmp_path):
+    """Judges files, given by name, over the two lines of a cluster's defaults."""
+
+    def run(files):
+        recipe = f"spark.plugins.defaultList {PLUGIN}\nspark.gpuArbiter.autoLease true\n"
+        arguments = []
+        for name, text in ({"spark-defaults.conf": recipe} | files).items():
+            (tmp_path / name).write_text(text)
+            arguments += ["--properties-file", str(tmp_path / name)]
+        code, lines = doctor(*arguments)
+        return code, "\n".join(lines)
+
+    return run
+
+
+def test_pods_have_the_gpu_that_the_operator_asks_for(over_recipe):
+    spec = f"""spec:
+      mainApplicationFile: local:///a.py
+      sparkConf: {{spark.plugins: {RAPIDS}}}
+      executor: {{cores: 32, gpu: {{name: nvidia.com/gpu, quantity: 1}}}}"""
+    code, text = over_recipe({"job.yaml": spec})
+    assert code == 0 and "get their GPUs from executor.gpu" in text
+    assert "no GPU" not in text and "slots" not in text
+
+
+def test_a_job_with_its_own_properties_file_does_not_get_the_defaults(over_recipe):
+    script = """spark-submit --properties-file conf/plain.conf a.py
+        spark-submit --properties-file plain.conf --load-spark-defaults a.py
+        spark-submit --properties-file=ours.conf a.py
+        spark-submit --properties-file $CONF a.py"""
+    code, text = over_recipe({"plain.conf": "spark.a 1", "jobs.sh": script})
+    assert code == 1 and re.findall(r"Problem: \S+ line (\d): .* of its own", text) == list("134")
+    code, text = over_recipe({"ours.conf": SOUND, "plain.conf": "spark.a 1", "jobs.sh": script})
+    assert re.findall(r"Problem: \S+ line (\d)", text) == ["1"]
+
+
+def test_the_plugin_is_called_missing_only_where_all_options_were_read(doctor, tmp_path):
+    (tmp_path / "jobs.sh").write_text("spark-submit $OPTIONS a.py\npyspark --conf $A\npyspark\n")
+    _, lines = doctor("--properties-file", str(tmp_path / "jobs.sh"))
+    assert re.findall(r"line (\d): .*not listed", "\n".join(lines)) == ["3"]
 
 
 def test_too_many_set_ups_are_refused(doctor, tmp_path):

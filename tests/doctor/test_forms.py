@@ -272,6 +272,8 @@ REFUSED = {
     "deep.yaml": ("a: " + "[" * 500_000, "nested too deeply"),
     "long.yaml": ("a: [" + "1," * 500_000 + "]", "over 20000 values"),
     "aliases.yaml": (bomb("[*]"), "over 20000 values"),
+    "repeats.yaml": (f"a: &a {'x' * 400_000}\nb: [{'*a, ' * 9000}]", "2 MiB of text"),
+    "keys.yaml": (f"a: &a {'x' * 400_000}\nb: [{'{*a : 1}, ' * 4000}]", "2 MiB of text"),
     "merges.yaml": (bomb("{<<: [*]}"), "YAML with no Classification"),
     "circle.yaml": ("a: &a [*a]", "not YAML"),
     "code.yaml": ("a: !!python/object/apply:sys.exit [3]", "YAML with no Classification"),

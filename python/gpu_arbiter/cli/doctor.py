@@ -16,11 +16,10 @@ from typing import Any
 
 from gpu_arbiter._driver.session import jar_path, spark_home
 from gpu_arbiter._worker.diagnosis import old_driver
-from gpu_arbiter.cli import forms
-from gpu_arbiter.cli.forms.contents import PLACEHOLDER, Contents, Unreadable
+from gpu_arbiter.cli import forms, layers
+from gpu_arbiter.cli.forms.contents import PLACEHOLDER, UNKNOWN, Contents, Unreadable
 from gpu_arbiter.cli.options import conf_pair
 
-_MAX_SETUPS = 200
 _TIMEOUT_S = 120
 
 
@@ -56,10 +55,10 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     paths = arguments.properties_file or _default_files()
     try:
         files = [(path, _read(path, index > 0)) for index, path in enumerate(paths)]
-        setups = _setups(files, dict(arguments.conf))
-        request = {"confs": [conf for _, conf in setups], "device_memory": arguments.device_memory}
-        answers = _ask_jar(request)
-    except (OSError, _CannotRun) as error:
+        setups = layers.setups(files, dict(arguments.conf))
+        confs = [setup.conf | ({UNKNOWN: UNKNOWN} if setup.partial else {}) for setup in setups]
+        answers = _ask_jar({"confs": confs, "device_memory": arguments.device_memory})
+    except (OSError, Unreadable, _CannotRun) as error:
         parser.error(str(error))
 
     splits, notes, unchecked, problems = [], [], [], []
@@ -73,10 +72,10 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             problems.append(f"Spark cannot read {path} ({file.form}). {advice}")
     for key in (key for key, _ in arguments.conf if not key.startswith("spark.")):
         problems.append(f"--conf {key} is ignored by Spark, since it does not start with 'spark.'.")
-    for (at, conf), answer in zip(setups, answers):
+    for (at, conf, _, own_problems), answer in zip(setups, answers):
         splits += [at + split for split in answer["splits"]]
         notes += [at + note for note in answer["notes"]]
-        problems += [at + problem for problem in answer["problems"]]
+        problems += [at + problem for problem in own_problems + answer["problems"]]
         if keys := ", ".join(key for key, value in conf.items() if PLACEHOLDER.search(value)):
             unchecked.append(f"{at}Not checked: values that were not expanded, in {keys}.")
     if arguments.device_memory is not None:
@@ -107,22 +106,6 @@ def _read(path: str, over_others: bool) -> Contents:
         raise _CannotRun(f"cannot read {path!r}: {error.strerror}") from None
     except Unreadable as why:
         raise _CannotRun(f"cannot read {path!r}: {why}. See --help for the forms.") from None
-
-
-def _setups(
-    files: list[tuple[str, Contents]], overrides: dict[str, str]
-) -> list[tuple[str, dict[str, str]]]:
-    """Each set-up of a file over each of the files before it, with a prefix for its findings."""
-    setups: list[tuple[str, dict[str, str]]] = [("", {})]
-    for path, file in files:
-        if len(setups) * len(file.setups) > _MAX_SETUPS:
-            raise _CannotRun(f"{path!r} makes over {_MAX_SETUPS} set-ups. Check it in parts.")
-        setups = [
-            (f"{at}{path}, {place}: " if len(file.setups) > 1 else at, below | settings)
-            for at, below in setups
-            for place, settings in file.setups
-        ]
-    return [(at, conf | overrides) for at, conf in setups]
 
 
 def _ask_jar(request: dict[str, Any]) -> Any:

@@ -23,12 +23,17 @@ class Contents:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    # The places that have further settings, out of our reach.
+    partial: set[str] = field(default_factory=set)
+    # By place, the file that Spark reads there instead of spark-defaults.conf.
+    own_files: dict[str, str] = field(default_factory=dict)
 
     def add(self, place: str, pairs: Iterable[tuple[str, str]]) -> None:
         settings = {}
         for key, value in pairs:
             if PLACEHOLDER.search(key):
                 self.unchecked.append(f"a key in {place} is not expanded")
+                self.partial.add(place)
             elif key.strip().startswith("spark."):
                 settings[key.strip()] = UNKNOWN if PLACEHOLDER.search(value) else value.strip()
             else:

@@ -9,9 +9,17 @@ from typing import Any
 from gpu_arbiter.cli.forms.contents import Contents, Unreadable
 
 _KEY = r"(?<![\w.-])spark\.[\w.-]+"
+_POD_GPU = (
+    "The executors of application {} get their GPUs from executor.gpu, and use those. Spark does "
+    "not assign them to tasks, which spark-rapids-ml and xgboost.spark need GPU amounts for."
+)
 _MAX_NODES = 20_000
 _MAX_DEPTH = 50
-_TOO_BIG = f"it has over {_MAX_NODES} values, with those of aliases, or is nested too deeply"
+_MAX_TEXT = 1 << 21
+_TOO_BIG = (
+    f"it has over {_MAX_NODES} values or 2 MiB of text, with those of aliases, "
+    "or is nested too deeply"
+)
 
 
 def read(text: str, syntax: str) -> Contents:
@@ -56,11 +64,14 @@ def read(text: str, syntax: str) -> Contents:
             own = [("spark.executor.cores", cores)] if isinstance(cores, str) else []
             found = [("spark.master", "k8s://"), *pairs(node.get("sparkConf")), *own]
             file.add(f"application {number}", found)
+            if isinstance(executor, dict) and executor.get("gpu"):
+                file.notes.append(_POD_GPU.format(number))
         elif _has_settings(node, set()) and any(node is root for root in roots):
             file.form = f"a block of settings in {syntax}"
             file.add(f"block {number}", pairs(node))
         for key in node.keys() & {"existing_cluster_id", "policy_id", "sparkConfigMap"}:
             file.unchecked.append(f"the settings that {key} refers to")
+            file.partial.update(place for place, _ in file.setups[number - 1 :])
     if not file.setups:
         raise Unreadable(f"it is {syntax} with no Classification, spark_conf or sparkConf")
     if any(_has_settings(node, used) for node in nodes):
@@ -93,14 +104,19 @@ def _load_yaml(text: str) -> list[Any]:
         raise Unreadable(f"it is not YAML{where}. Remove tabs, or render a template") from None
 
 
-def _walk(node: Any, nodes: list[Any]) -> None:
-    """Lists the nodes in their order, an alias's each time, and applies YAML's merge keys."""
+def _walk(node: Any, nodes: list[Any], length: int = 0) -> int:
+    """Lists the nodes in their order, an alias's each time, and applies YAML's merge keys.
+
+    Returns the `length` of all text so far.
+    """
     nodes.append(node)
-    if len(nodes) > _MAX_NODES:
+    length += sum(map(len, node if isinstance(node, dict) else [node] if type(node) is str else []))
+    if len(nodes) > _MAX_NODES or length > _MAX_TEXT:
         raise Unreadable(_TOO_BIG)
     for child in node.values() if isinstance(node, dict) else node if type(node) is list else ():
-        _walk(child, nodes)
+        length = _walk(child, nodes, length)
     if isinstance(node, dict) and (merged := node.pop("<<", None)):
         for base in merged if isinstance(merged, list) else [merged]:
             for key in base if isinstance(base, dict) else ():
                 node.setdefault(key, base[key])
+    return length

@@ -82,10 +82,13 @@ def _options(place: str, words: list[str], file: Contents, over_others: bool) ->
             if not over_others:
                 raise Unreadable(f"{place} has a {option} of its own. Pass that file before this")
             file.unchecked.append(f"the {option} of {place}, for which earlier files stand in")
+            if option == "--properties-file" and "--load-spark-defaults" not in words:
+                file.own_files[place] = value
         elif _SETTING.match(value):
             others.append(value)
     if opaque:
         file.unchecked.append(f"an argument in {place} is not expanded, and may hold options")
+        file.partial.add(place)
     file.add(place, pairs + named)
     return [*others, *rest]
 

@@ -21,7 +21,7 @@ final class Checks(conf: Map[String, String]) {
   private val slots = settings.slots
   import slots.{configuredCores, executorGpusKey, taskGpusKey}
 
-  def ofSettings: Seq[String] = atStart ++ pileUp ++ taskWithoutGpu
+  def ofSettings: Seq[String] = atStart ++ pileUp ++ taskWithoutGpu ++ localAmounts
 
   /** Those that no executor will tell of. */
   def atStart: Seq[String] =
@@ -38,7 +38,10 @@ final class Checks(conf: Map[String, String]) {
   def notes: Seq[String] =
     if (slots.local || slots.executorGpus.isDefined || settings.mode == Mode.Off) Nil
     else if (!settings.choosesGpu)
-      Seq(s"Executors take no GPU. The split is for a job that sets $executorGpusKey=1.")
+      Seq(
+        s"Under $executorGpusKey=0, gpu_lease raises NoGpuError. " +
+          (if (settings.followsJobs) "Unedited jobs are protected on the GPU that they use."
+           else s"The split is for a job that sets $executorGpusKey=1."))
     else if (!settings.hasBudget) Nil
     else
       Seq(
@@ -60,7 +63,10 @@ final class Checks(conf: Map[String, String]) {
         s"${mib(SmallBytes)} MiB, ${split.remedy(split.contextBytes + SmallBytes)}."
     }
 
-  /** Whether a context for each task slot would take more than half of Python's part. */
+  /**
+   * Whether a context for each task slot would take more than half of Python's part. Only a running
+   * job shows whether it makes any, so `doctor` does not ask.
+   */
   def contexts(split: Split, place: String): Option[String] = {
     val gpus = slots.executorGpus.fold(1)(_.toInt.max(1))
     val fitting = (split.pythonBytes / 2 / split.contextBytes.max(1)).max(1)
@@ -75,7 +81,7 @@ final class Checks(conf: Map[String, String]) {
     }
   }
 
-  private def missingPlugin: Option[String] =
+  def missingPlugin: Option[String] =
     if (settings.plugins.contains(Settings.Plugin)) None
     else {
       Some(
@@ -94,11 +100,13 @@ final class Checks(conf: Map[String, String]) {
     val assign = s"Set $executorGpusKey=1"
     // A platform or a resource profile can assign them where these settings do not.
     val assigned = slots.executorGpus.isDefined || conf.contains(taskGpusKey)
-    if (slots.local || assigned || !several || !settings.choosesGpu) None
-    else if (enforcing && settings.poolTakesRest) {
+    // A pod sees only the GPUs that it has asked Kubernetes for.
+    if (slots.local || slots.kubernetes || assigned || !several || !settings.choosesGpu) None
+    else if (enforcing && settings.poolTakesRest && !settings.lends) {
+      val lend = if (settings.canLend) s", or set ${Setting.Lending.key}=true" else ""
       Some(
         s"$cause. Each RAPIDS pool is sized from what earlier ones have left of its GPU, so later " +
-          s"ones are small or wait. $assign, or set ${Setting.Budget.key}=50% to fit two on each.")
+          s"ones are small or wait. $assign$lend.")
     } else if (!enforcing && settings.plugins.contains(Rapids.Plugin)) {
       Some(s"$cause. RAPIDS puts them all on GPU 0. $assign, or use mode=enforce to spread them.")
     } else None
@@ -107,6 +115,11 @@ final class Checks(conf: Map[String, String]) {
   private def taskWithoutGpu: Option[String] =
     Some(s"Spark refuses $taskGpusKey where executors have no GPU. Set $executorGpusKey=1.")
       .filter(_ => conf.get(executorGpusKey).contains("0") && slots.taskGpus.isDefined)
+
+  private def localAmounts: Option[String] = slots.taskGpus.filter(_ => slots.local).map { _ =>
+    "In local mode Spark has no GPU to assign, so no task that asks for one ever starts. " +
+      s"Remove ${Seq(taskGpusKey, executorGpusKey).filter(conf.contains).mkString(" and ")}."
+  }
 
   private def severalGpus: Option[String] =
     slots.executorGpus.filter(_ > 1 && settings.jvmUsesGpu && !slots.local).map { gpus =>

@@ -91,8 +91,11 @@ final class Settings(conf: Map[String, String]) {
   /** The user asked for it, and so is to be warned if it cannot be had. */
   def lendingIsSet: Boolean = Lending.get(conf).contains(true)
 
+  /** No setting rules it out. RAPIDS's way of handling a failed allocation can then be replaced. */
+  def canLend: Boolean = obstacle.isEmpty
+
   /** Whether executors are to try lending. */
-  def lends: Boolean = wantsLending && obstacle.isEmpty
+  def lends: Boolean = wantsLending && canLend
 
   /** The setting that keeps them from it, though it is on. */
   def lendingObstacle: Option[String] = if (wantsLending) obstacle else None
@@ -219,9 +222,6 @@ final class Settings(conf: Map[String, String]) {
     s"The plugin gave it a pool of ${mib(split.jvmPoolBytes)} MiB, where alone it would take " +
       s"${mib(aloneBytes)}. For more, ${(lend ++ keys :+ s"set ${ModeSetting.key}=off").mkString(", or ")}."
   }
-
-  /** Whether RAPIDS's way of handling a failed allocation can be replaced. */
-  def interceptsFailures: Boolean = obstacle.isEmpty
 
   def droppedKey: Option[String] = rapids.filter(_.jvmUse != JvmUse.Absent).flatMap(_.droppedKey)
 

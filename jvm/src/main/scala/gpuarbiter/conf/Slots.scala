@@ -16,8 +16,10 @@ final class Slots(conf: Map[String, String], resourceName: String) {
 
   val local: Boolean = master == "local" || master.startsWith("local[")
 
+  val kubernetes: Boolean = master.startsWith("k8s")
+
   /** On YARN and Kubernetes an executor has one core by default. Elsewhere it has the host's. */
-  val oneCoreByDefault: Boolean = master == "yarn" || master.startsWith("k8s")
+  val oneCoreByDefault: Boolean = master == "yarn" || kubernetes
 
   val configuredCores: Option[Int] = number("spark.executor.cores").map(_.toInt)
   val executorGpus: Option[Double] = number(executorGpusKey)

@@ -24,7 +24,10 @@ final case class Findings(
 object Doctor {
   final case class Card(name: String, memory: CardMemory, exclusive: Boolean = false)
 
-  /** What `cli/doctor.py` sends for a value that a shell or a template has yet to fill in. */
+  /**
+   * What `cli/doctor.py` sends for a value that a shell or a template has yet to fill in. As a key,
+   * it stands for settings that could not be read at all.
+   */
   private[doctor] val Unknown = "$" + "{?}"
 
   /** Reads a request from `cli/doctor.py` on standard input, and prints the answer as one line. */
@@ -56,7 +59,9 @@ object Doctor {
     }
     val found = judge(conf -- unknown)
     // The file may already follow advice to set one of them.
-    val (doubtful, sure) = found.problems.partition(p => unknown.exists(k => p.contains(s"$k=")))
+    val unread = new Checks(conf -- unknown).missingPlugin.filter(_ => conf.contains(Unknown))
+    val (doubtful, sure) =
+      found.problems.diff(unread.toList).partition(p => unknown.exists(k => p.contains(s"$k=")))
     val notes = doubtful.map("Unless a value that was not expanded cures it: " + _)
     found.copy(problems = sure, notes = found.notes ++ notes)
   }
@@ -105,8 +110,7 @@ object Doctor {
         noSplit("under mode=off the plugin does nothing")
       case Success(split) =>
         val free = s"${mib(memory.freeBytes)} of ${mib(memory.totalBytes)} MiB free"
-        val problems = checks.noLeaseFits(split, name).toList ++
-          checks.contexts(split, name).orElse(checks.smallLeases(split, name))
+        val problems = checks.noLeaseFits(split, name).toList ++ checks.smallLeases(split, name)
         val notes = Seq(split).filter(_.lends).map { _ =>
           s"Each executor tries a loan as it starts. Where that fails on $name, it says so and " +
             s"takes the fixed split: ${settings.split(memory).describe}."

@@ -152,7 +152,7 @@ private object ExecutorSide {
     }
 
     /**
-     * A pool that lends has the whole card, so it must answer its neighbours before any task has come.
+     * A pool is on the card before any task has come, so its use is published, and it lends, from the start.
      * Spark tells a plugin nothing of when the others have started, but its thread shows that.
      */
     private def serveOnceRapidsHasStarted(budgets: Seq[GpuBudget]): Unit = {
@@ -197,7 +197,7 @@ private object ExecutorSide {
       plan.foreach(_.foreach(adopt))
       for (why <- settings.lendingObstacle if !settings.lendingIsSet)
         driver.info(Checks.noLending(s" on $name", why))
-      plan.toOption.filter(_.exists(_.split.lends)).foreach(serveOnceRapidsHasStarted)
+      if (enforcing && settings.jvmUsesGpu) plan.foreach(serveOnceRapidsHasStarted)
     }
 
     /** A pool that cannot lend is smaller than what was reserved for it. */
@@ -272,7 +272,7 @@ private object ExecutorSide {
       }
       val result = lending.attach(budget.copy(split = found), place(budget))
       smallerPool = settings.smallerPool(result.split, budget.gpu.atStart)
-      if (smallerPool.isDefined && !found.lends && settings.interceptsFailures) {
+      if (smallerPool.isDefined && !found.lends && settings.canLend) {
         new OptionalPart(s"If RAPIDS runs out, ${place(budget)} may exit", driver.info)(
           SmallPool.failOnlyTasks(classLoader))
       }

@@ -34,7 +34,10 @@ class DoctorSuite extends AnyFunSuite {
   }
 
   private val sound = Seq(
-    "master=local[4]",
+    "master=local[32]",
+    "master=yarn gpuArbiter.autoLease=true",
+    "master=yarn gpuArbiter.lending=true",
+    "master=k8s://cluster",
     "master=spark://head:7077",
     s"master=yarn $assigned",
     "master=yarn gpuArbiter.budget=50%",
@@ -67,11 +70,9 @@ class DoctorSuite extends AnyFunSuite {
     "master=yarn gpuArbiter.budget=25% executor.cores=1" -> "The largest lease on T4 is 716 MiB",
     "gpuArbiter.mode=off gpuArbiter.newer=1" -> "Ignored under mode=off: ",
     "executor.resource.gpu.amount=0 task.resource.gpu.amount=1" -> "Spark refuses spark.task.",
-    "master=local[8]" -> "8 task slots x 600 MiB = 4800 of 6930 MiB",
-    s"executor.cores=6 $assigned" -> "Run at most 5 at a time",
-    "master=yarn" -> "later ones are small or wait",
+    "master=local[8] task.resource.gpu.amount=.25" -> "no task that asks for one ever starts",
+    "master=yarn" -> s"small or wait. Set spark.$assigned, or set spark.gpuArbiter.lending=true.",
     "master=spark://head:7077 executor.cores=2" -> "later ones are small or wait",
-    "task.resource.gpu.amount=0.1" -> "10 task slots x 600 MiB",
     "master=yarn executor.resource.gpu.amount=2" -> "refuse to start with 2 GPUs on an executor",
     "rapids.memory.gpu.pooling.enabled=false" -> "only up to RAPIDS 25.02",
     "gpuArbiter.mode=observe" -> "RAPIDS holds the card",
@@ -90,15 +91,9 @@ class DoctorSuite extends AnyFunSuite {
   test("notes say where executors take no GPU, and which libraries need Spark to assign one") {
     def notes(settings: String) =
       examine(s"plugins=${Settings.Plugin} master=yarn $settings").notes.mkString
-    assert(notes("executor.resource.gpu.amount=0").startsWith("Executors take no GPU"))
+    assert(notes("executor.resource.gpu.amount=0").contains("gpu_lease raises NoGpuError"))
     assert(notes("gpuArbiter.budget=50%").contains("spark-rapids-ml and xgboost.spark refuse"))
     assert(notes(s"gpuArbiter.budget=50% $assigned").isEmpty)
-  }
-
-  test("the fix for contexts cures them") {
-    val fix = "gpuArbiter.jvmPool=4260m"
-    assert(examine("master=local[8]").problems.head.endsWith(s"set spark.$fix."))
-    assert(examine(s"master=local[8] $fix").problems.isEmpty)
   }
 
   test("advice to set a key whose value is unknown is only a note") {

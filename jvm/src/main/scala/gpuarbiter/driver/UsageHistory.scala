@@ -38,14 +38,17 @@ private[driver] final class UsageHistory(observing: Boolean) {
       Timeline.Moment(Use.of(snapshot), snapshot.waiters.size, snapshot.counters.preemptions)
     waiting -= state.executorId
     val kept = state.copy(newLeaseStats = Map.empty, newStageStats = Map.empty)
+    // The driver may have had a batch whose answer was lost.
+    val fresh =
+      if (state.batch > 0 && entries.get(key).exists(_.state.batch == state.batch)) kept else state
     entries(key) = entries.get(key) match {
       case None => Entry(kept, now, Timeline.starting(nowMs, now), endedMs = None)
       // An executor's last report may arrive after Spark has said that it is gone.
       case Some(old) if old.endedMs.isDefined => old.copy(state = kept)
       case Some(old) => Entry(kept, now, old.timeline.add(nowMs, old.now, now), endedMs = None)
     }
-    state.newLeaseStats.foreach { case (name, stats) => tally.add(name, stats) }
-    stages.record(state)
+    fresh.newLeaseStats.foreach { case (name, stats) => tally.add(name, stats) }
+    stages.record(fresh)
     changes += 1
   }
 

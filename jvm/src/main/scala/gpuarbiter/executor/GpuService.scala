@@ -75,7 +75,9 @@ private[executor] final class GpuService(
     new OptionalPart(s"Idle Python workers on $place will not be retired", driver.warn)
   private val taskWork = new TaskWork(place, driver.warn)
   private val failed = new AtomicBoolean
-  private var reported = Option.empty[Messages.State]
+  private val reporter = new Reporter(
+    () => arbiter.read(ledger => (ledger.takeLeaseStats(), ledger.takeStageStats())),
+    driver.ask(_).isDefined)
   @volatile private var blockedByVerdict = Set.empty[Long]
   private var blockedElsewhere = Set.empty[Long]
   private var strangers = List(0L)
@@ -194,12 +196,7 @@ private[executor] final class GpuService(
   }
 
   private def report(): Unit = {
-    val state = arbiter.read { ledger =>
-      val now = driver.state(gpu, steady(ledger.snapshot))
-      now.copy(newLeaseStats = ledger.takeLeaseStats(), newStageStats = ledger.takeStageStats())
-    }
-    if (!reported.contains(state) || state.newLeaseStats.nonEmpty || state.newStageStats.nonEmpty)
-      reported = driver.ask(state).map(_ => state)
+    reporter.report(driver.state(gpu, steady(snapshot)))
     if (arbiter.nowMs - longWaitLoggedMs >= LongWaitMs) {
       arbiter.read(_.longWait(LongWaitMs)).foreach { line =>
         longWaitLoggedMs = arbiter.nowMs

@@ -25,7 +25,12 @@ private[gpuarbiter] object Messages {
   /** An executor cannot start until others leave its GPU. Its first [[State]] ends that. */
   final case class AwaitsRoom(executorId: String, host: String, why: String) extends Message
 
-  /** Sent when a GPU's state has changed. The statistics cover the time since the last one. */
+  /**
+   * Sent when a GPU's state has changed.
+   *
+   * @param batch numbers the statistics, which cover the time since the batch before. A batch that
+   *   got no answer comes again.
+   */
   final case class State(
       executorId: String,
       host: String,
@@ -33,7 +38,8 @@ private[gpuarbiter] object Messages {
       gpuUuid: Option[String],
       snapshot: Snapshot,
       newLeaseStats: Map[String, LeaseStats] = Map.empty,
-      newStageStats: Map[StageId, LeaseStats] = Map.empty)
+      newStageStats: Map[StageId, LeaseStats] = Map.empty,
+      batch: Long = 0)
       extends Message
 
   /** The answer to a [[State]]. Without it the state is sent again. */

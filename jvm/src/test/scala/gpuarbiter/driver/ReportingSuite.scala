@@ -10,6 +10,7 @@ import org.scalatest.funsuite.AnyFunSuite
 
 import gpuarbiter.budget.{JvmUse, Split}
 import gpuarbiter.budget.Sizes.MiB
+import gpuarbiter.executor.Reporter
 import gpuarbiter.ledger.{Counters, LeaseStats, Mishap, Snapshot, StageId, Tally, TaskInfo}
 import gpuarbiter.report.{GpuMemoryEvent, Report, Summary, Timeline}
 import gpuarbiter.rpc.Messages.{AwaitsRoom, State, decode, encode}
@@ -54,6 +55,29 @@ class ReportingSuite extends AnyFunSuite {
     val report = Report.parse(history.overview(0, 1).json.toString)
     val page = new Page(report, "").render(None).mkString
     assert(page.contains("JVM has taken 5000 MiB") && page.contains("Strangers 0 MiB"))
+  }
+
+  test("statistics count once, whether a report or its answer is lost") {
+    val history = new UsageHistory(observing = false)
+    val fates = Iterator("lost", "answered", "unanswered", "unanswered", "answered", "answered")
+    var gathered = 0L
+    def take() = {
+      val stats = Map(task.stage -> LeaseStats(preemptions = gathered))
+      gathered = 0
+      (Map.empty[String, LeaseStats], stats)
+    }
+    val reporter = new Reporter(
+      () => take(),
+      { state =>
+        val fate = fates.next()
+        if (fate != "lost") history.record(state, 0)
+        fate == "answered"
+      })
+    for (digit <- Seq(1, 10, 100, 1000, 10000, 100000)) {
+      gathered += digit
+      reporter.report(state(1, idle))
+    }
+    assert(history.status(0).stages.map(_.preemptions) == Seq(111111))
   }
 
   test("version 1 of the event-log record is written and read as in the sample") {

@@ -103,7 +103,7 @@ test-oldest: build/venv39.done build/simgpu.done build/libs/torch-oldest.done
 	CUDA_VISIBLE_DEVICES= $(RUN39) -m gpu_arbiter.cli demo
 
 # What CI has no time for.
-test-rest: setup demo-embeddings $(addprefix build/libs/,jax.done tensorflow.done rapids-ml-24.done)
+test-rest: setup demo-embeddings build/promtool $(addprefix build/libs/,jax.done tensorflow.done rapids-ml-24.done)
 	$(MAKE) test-python TESTS=tests/lending
 	$(MAKE) test-python SPARK=$(OLDEST_SPARK) TESTS=tests/platforms
 	$(MAKE) test-rapids RAPIDS=26.08.1-spark4
@@ -113,7 +113,7 @@ test-rest: setup demo-embeddings $(addprefix build/libs/,jax.done tensorflow.don
 	$(call PYTEST_WITH,tensorflow) -k tensorflow tests/integrations/test_fixed_limits.py
 	$(call MVN,$(SCALA)) test -Dsuites=gpuarbiter.executor.CrowdedHostSuite
 	$(MAKE) dist gpu-check-bundle
-	$(RUN) -m pytest -n 2 --dist loadfile $(addprefix tests/slow/,real_jar_checks.py bundle_checks.py cluster_checks.py neighbour_checks.py install_checks.py upgrade_checks.py)
+	$(RUN) -m pytest -n 2 --dist loadfile $(addprefix tests/slow/,real_jar_checks.py bundle_checks.py cluster_checks.py neighbour_checks.py prometheus_checks.py install_checks.py upgrade_checks.py)
 
 test-all:
 	.ci/run
@@ -193,6 +193,13 @@ build/gpu-check/run: build/pyspark/$(SPARK).done $(call JAR,$(SCALA)) \
   $(shell find benchmarks/gpu_check jvm/src/test/scala/gpuarbiter/bench -type f -not -name '*.pyc')
 	$(call MVN,$(SCALA)) test-compile
 	benchmarks/gpu_check/assemble.sh $(SCALA) build/pyspark/$(SPARK)/pyspark/jars
+
+# Debian's package is only unpacked, since installing it would start a server.
+build/promtool:
+	mkdir -p build/prometheus
+	cd build/prometheus && { command -v promtool || { apt-get download -q prometheus >&2 \
+	  && dpkg -x prometheus_*.deb . && realpath usr/bin/promtool; }; } > path
+	ln -sf "$$(cat build/prometheus/path)" $@
 
 build/libs/%.done: | build/venv.done
 	$(INSTALL) -p build/venv --target build/libs/$* $(LIBS_$*)

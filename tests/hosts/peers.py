@@ -19,7 +19,7 @@ def new_name(node_dir):
 
 
 @contextlib.contextmanager
-def peer(node_dir, gpu, mb, *, pid=4_999_999, stranger_mb=0):
+def peer(node_dir, gpu, mb, *, pid=4_999_999, stranger_mb=0, **more):
     """Holds a reservation like the stored sample. `pid` stands for its JVM."""
     fields = json.loads(SAMPLE.read_text()) | {
         "gpu": gpu,
@@ -28,6 +28,7 @@ def peer(node_dir, gpu, mb, *, pid=4_999_999, stranger_mb=0):
         "budgetBytes": mb * MIB,
         "leastBytes": 0,
         "strangerBytes": stranger_mb * MIB,
+        **more,
     }
     path = new_name(node_dir)
     draft = node_dir.parent / path.name

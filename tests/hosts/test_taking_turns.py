@@ -3,18 +3,20 @@
 import getpass
 import os
 import signal
+import subprocess
 import sys
 import time
 from functools import partial
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from pyspark import TaskContext
 
 from gpu_arbiter import LeaseTimeoutError, gpu_lease, status
 from hosts.cluster import all_at_once, fill
 from hosts.neighbour import Neighbour
 from hosts.peers import budgets_mb, live
-from support.sessions import environment, gpu_status, in_background, run_tasks
+from support.sessions import ROOT, environment, gpu_status, in_background, run_tasks
 from support.work import allocate, eventually, hold, holding
 
 FRACTION = {
@@ -166,6 +168,34 @@ def test_a_waiter_is_told_whose_memory_it_waits_for(sessions, other, recipe, sig
     assert gpu_status(spark).neighbour_mb == 9600 and who in job.result(60)[0]
     signals.set("leave")
     theirs.result(60)
+
+
+def test_the_gauges_say_who_keeps_whom_waiting(sessions, other, recipe, signals, node_dir):
+    def holder(_):
+        array = allocate(9000)
+        signals.set("inside")
+        signals.wait("leave")
+        return array.size
+
+    def above(gauge, least):
+        command = [sys.executable, "-m", "gpu_arbiter.cli", "status", "--node-dir", node_dir]
+        env = os.environ | sessions.host.env() | {"PYTHONPATH": str(ROOT / "python")}
+        text = subprocess.check_output([*command, "--prometheus"], env=env, text=True)
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+        ours = (s for s in samples if s.name == f"gpu_arbiter_application_{gauge}")
+        return [s.labels["name"] for s in ours if s.value >= least]
+
+    other.start(name="nightly", **recipe)
+    theirs = other.submit(one_task(holder))
+    spark = sessions.start("local[1]", **recipe)
+    signals.wait("inside")
+    job = in_background(run_tasks, spark, 1, partial(predict, 9000))
+    ours, size = [spark.sparkContext.appName], 8000 << 20
+    eventually(lambda: above("waiting_bytes", size) == above("in_line", 1) == ours)
+    assert above("used_bytes", size) == ["nightly"] and above("idle_bytes", size) == []
+    signals.set("leave")
+    assert theirs.result(60) and job.result(60)
+    eventually(lambda: above("idle_bytes", size) == ours and above("in_line", 1) == [])
 
 
 def test_an_executor_with_a_budget_waits_in_the_same_line(sessions, other, recipe, node_dir):

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from gpu_arbiter.cli.reservations import DEFAULT_NODE_DIR
 from hosts.neighbour import Neighbour
-from hosts.peers import peer
+from hosts.peers import live, peer
 from simgpu import Card, Host
-from support.sessions import environment, run_tasks
+from support.sessions import ROOT, environment, run_tasks
 from support.work import Signals, allocate, eventually
 
 APART = {
@@ -81,6 +82,34 @@ def test_a_neighbour_gives_way_and_keeps_nobody_out_when_stopped_or_killed(apart
         theirs.signal(signal.SIGKILL)
         signals.set("third-leave")
         assert third.result(60) == [9000] and host.failed_allocations() == 0
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="Only root can make the folder for a group")
+def test_the_guides_folder_admits_its_group_alone():
+    (recipe,) = re.findall(r"(?m)^install -d .*", (ROOT / "docs/rolling-out.md").read_text())
+
+    def may(action, groups):
+        user = ["setpriv", "--reuid=65534", "--regid=65534", groups]
+        return subprocess.run([*user, "sh", "-c", action], cwd=folder).returncode == 0
+
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        folder = Path(name)
+        host = Host(folder, [Card()])
+        folder.chmod(0o1777)
+        host.path.chmod(0o777)
+        assert may("mkdir node", "--clear-groups")  # The recipe takes it over.
+        ours = recipe.replace(DEFAULT_NODE_DIR, "node").replace("-g spark", "-g 4242")
+        subprocess.run(ours.split(), cwd=folder, check=True)
+        for action in ("touch node/a", "flock -n node true", "rmdir node", "mv node other"):
+            assert not may(action, "--clear-groups")
+
+        member = APART["user"].replace("--clear-groups", "--groups=4242").split()
+        application = Neighbour(environment(host) | {"HOME": name}, folder, member)
+        stack.callback(application.close)
+        application.start("local[1]", autoLease="true", nodeDir=folder / "node")
+        application.submit(keep_model).result(60)
+        assert [r.budget_bytes >> 20 >= 9000 for r in live(folder / "node")] == [True]
+        assert (folder / "node").stat().st_mode & 0o7777 == 0o3770
 
 
 def test_executors_that_wait_for_room_start_in_order_of_arrival(sessions, tmp_path):

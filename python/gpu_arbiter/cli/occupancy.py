@@ -1,8 +1,9 @@
-"""Who is on a GPU, by the rules that a starting executor applies. The keys are those of --json."""
+"""Who is on a GPU, by NVML's and the executors' word. The keys are those of --json."""
 
 from __future__ import annotations
 
 import os
+import pwd
 from pathlib import Path
 from typing import Any
 
@@ -14,43 +15,18 @@ _MAX_DEPTH = 32
 
 def occupancy(card: Card, reservations: list[Reservation]) -> dict[str, Any]:
     """Sizes are MiB, and ``None`` where they cannot be told."""
-    lineages = {pid: _lineage(pid) for pid in card.bytes_by_pid}
-    # In a container NVML lists no pids, or the host's.
-    traceable = bool(lineages) and all(lineages.values())
-    strangers = dict(card.bytes_by_pid)
-    least_bytes = most_bytes = 0
-    rows = []
-    for reservation in sorted(reservations, key=lambda r: (r.application, r.executor, r.pid)):
-        used_bytes = 0 if card.used_bytes == 0 else None
-        if traceable and reservation.pid_namespace == _pid_namespace():
-            family = [pid for pid in strangers if reservation.pid in lineages[pid]]
-            used_bytes = sum(map(strangers.pop, family))
-        budget_bytes = reservation.budget_bytes
-        known_bytes = None if used_bytes is None else min(used_bytes, budget_bytes)
-        least_bytes += reservation.least_bytes if known_bytes is None else known_bytes
-        most_bytes += budget_bytes if known_bytes is None else known_bytes
-        rows.append(
-            {
-                "application": reservation.application,
-                "application_name": reservation.application_name,
-                "executor": reservation.executor,
-                "pid": reservation.pid,
-                "budget_mb": _mb(budget_bytes),
-                "used_mb": _mb(used_bytes),
-            }
-        )
-
-    reserved_bytes = sum(reservation.budget_bytes for reservation in reservations)
+    reserved_bytes = sum(r.budget_bytes for r in reservations)
+    strangers = _strangers(card, reservations)
     stranger_bytes = room_bytes = None
     if card.usable_bytes is not None and card.used_bytes is not None:
-        last_bytes = max((reservation.stranger_bytes for reservation in reservations), default=0)
+        # An executor that has yet to run a task does not keep its estimate up to date.
+        named_bytes = sum(card.bytes_by_pid[pid] for pid in strangers)
+        estimate_bytes = max([named_bytes, *(r.stranger_bytes for r in reservations)])
+        most_bytes = card.used_bytes - sum(r.used_bytes for r in reservations)
         stranger_bytes = max(
-            0, card.used_bytes - most_bytes, min(last_bytes, card.used_bytes - least_bytes)
+            0, min(max(estimate_bytes, card.used_bytes - reserved_bytes), most_bytes)
         )
         room_bytes = max(0, card.usable_bytes - reserved_bytes - stranger_bytes)
-    # A process that cannot be traced may be an executor's.
-    if any(row["used_mb"] is None for row in rows):
-        strangers = {}
     return {
         "uuid": card.uuid,
         "name": card.name,
@@ -60,12 +36,42 @@ def occupancy(card: Card, reservations: list[Reservation]) -> dict[str, Any]:
         "reserved_mb": _mb(reserved_bytes),
         "stranger_mb": _mb(stranger_bytes),
         "room_mb": _mb(room_bytes),
-        "reservations": rows,
+        "reservations": [
+            {
+                "application": r.application,
+                "application_name": r.application_name,
+                "executor": r.executor,
+                "user": r.user,
+                "pid": r.pid,
+                "budget_mb": _mb(r.budget_bytes),
+                "used_mb": _mb(r.used_bytes),
+                "idle_mb": _mb(r.idle_bytes),
+                "waiting_mb": _mb(r.waiting_bytes),
+                "in_line": r.in_line,
+            }
+            for r in sorted(reservations, key=lambda r: (r.application, r.executor, r.pid))
+        ],
         "strangers": [
-            {"pid": pid, "command": plain(_proc(pid, "comm").strip()), "used_mb": _mb(size)}
-            for pid, size in sorted(strangers.items(), key=lambda item: -item[1])
+            {
+                "pid": pid,
+                "command": plain(_proc(pid, "comm").strip()),
+                "user": _user(pid),
+                "used_mb": _mb(card.bytes_by_pid[pid]),
+            }
+            for pid in sorted(strangers, key=lambda pid: -card.bytes_by_pid[pid])
         ],
     }
+
+
+def _strangers(card: Card, reservations: list[Reservation]) -> list[int]:
+    """None, if some process cannot be traced and so may be an executor's."""
+    lineages = {pid: _lineage(pid) for pid in card.bytes_by_pid}
+    # In a container NVML may list the host's pids.
+    traced = all(lineages.values())
+    if any(not traced or r.pid_namespace != _pid_namespace() for r in reservations):
+        return []
+    jvms = {r.pid for r in reservations}
+    return [pid for pid, lineage in lineages.items() if jvms.isdisjoint(lineage)]
 
 
 def _mb(size_bytes: int | None) -> int | None:
@@ -81,6 +87,17 @@ def _lineage(pid: int) -> set[int]:
         pids.add(pid)
         pid = int(fields[1])
     return pids
+
+
+def _user(pid: int) -> str:
+    try:
+        uid = os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return ""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
 
 
 def _pid_namespace() -> str:

@@ -29,8 +29,12 @@ class Reservation(NamedTuple):
     pid: int
     pid_namespace: str
     budget_bytes: int
-    least_bytes: int
     stranger_bytes: int
+    user: str
+    used_bytes: int
+    idle_bytes: int
+    waiting_bytes: int
+    in_line: bool
 
 
 def read_reservations(folder: str) -> tuple[list[Reservation], list[str]]:
@@ -83,6 +87,9 @@ def decode(content: bytes) -> Reservation:
             raise ValueError(f"it has a bad {name}")
         return value
 
+    def optional(name: str) -> int:
+        return number(name) if name in fields else 0
+
     if (version := number("version")) != _VERSION:
         raise ValueError(f"it has version {version}, and this release reads version {_VERSION}")
     return Reservation(
@@ -93,8 +100,12 @@ def decode(content: bytes) -> Reservation:
         number("pid", (1 << 31) - 1),
         text("pidNamespace"),
         number("budgetBytes"),
-        number("leastBytes", number("budgetBytes")),
         number("strangerBytes"),
+        text("user") if "user" in fields else "",
+        max(number("leastBytes", number("budgetBytes")), optional("usedBytes")),
+        optional("idleBytes"),
+        optional("waitingBytes"),
+        optional("ticket") > 0,
     )
 
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import sys
 import time
 from typing import Any
 
+from prometheus_client import generate_latest, write_to_textfile
+
 from gpu_arbiter.cli.cards import Card, NvmlUnavailableError, read_cards
+from gpu_arbiter.cli.gauges import registry
 from gpu_arbiter.cli.occupancy import occupancy
 from gpu_arbiter.cli.options import positive_int
 from gpu_arbiter.cli.reservations import DEFAULT_NODE_DIR, read_reservations
@@ -19,7 +23,15 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print each reading as a line of JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print each reading as a line of JSON")
+    form.add_argument(
+        "--prometheus",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="print each reading as Prometheus gauges, or replace FILE with them",
+    )
     parser.add_argument(
         "--watch",
         nargs="?",
@@ -34,14 +46,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="the executors' spark.gpuArbiter.nodeDir (default: %(default)s)",
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=functools.partial(_run, parser))
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    told: set[str] = set()
     try:
         while True:
             host = _read_host(arguments.node_dir)
-            if arguments.json:
+            if arguments.prometheus is not None:
+                _export(parser, host, arguments.prometheus)
+                faults = set(filter(None, [host["error"], *host["warnings"]]))
+                for fault in sorted(faults - told):
+                    print(fault, file=sys.stderr)
+                told = faults
+            elif arguments.json:
                 print(json.dumps(host), flush=True)
             else:
                 clear = _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else ""
@@ -55,6 +74,20 @@ def _run(arguments: argparse.Namespace) -> int:
         # The reader, such as `head`, has had enough. Python would flush once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+
+
+def _export(parser: argparse.ArgumentParser, host: dict[str, Any], path: str) -> None:
+    if path == "-":
+        sys.stdout.buffer.write(generate_latest(registry(host)))
+        sys.stdout.flush()
+        return
+    # The file is replaced by renaming, which would put one in the place of a pipe or a device.
+    if os.path.exists(path) and not os.path.isfile(path):
+        parser.error(f"cannot write {path!r}: it is not a plain file")
+    try:
+        write_to_textfile(path, registry(host))
+    except OSError as error:
+        parser.error(f"cannot write {path!r}: {error.strerror}")
 
 
 def _read_host(node_dir: str) -> dict[str, Any]:
@@ -96,19 +129,22 @@ def _render_gpu(gpu: dict[str, Any]) -> str:
     rows = [
         (
             f"{r['application']} ({r['application_name']}) executor {r['executor']}",
-            *(_cell(r[key]) for key in ("pid", "budget_mb", "used_mb")),
+            r["user"],
+            *(str(r[key]) for key in ("pid", "budget_mb", "used_mb", "idle_mb", "waiting_mb")),
         )
         for r in gpu["reservations"]
     ]
     rows += [
-        (f"stranger {s['command']}", _cell(s["pid"]), "", _cell(s["used_mb"]))
+        (f"stranger {s['command']}", s["user"], str(s["pid"]), "", str(s["used_mb"]))
         for s in gpu["strangers"]
     ]
     lines = [f"{gpu['name']} {gpu['uuid']}{mode}", summary]
     if rows:
-        width = max(len(row[0]) for row in rows)
-        for holder, *numbers in [("HOLDER", "PID", "BUDGET", "USED"), *rows]:
-            lines.append(holder.ljust(width) + "".join(number.rjust(9) for number in numbers))
+        rows.insert(0, ("HOLDER", "USER", "PID", "HELD", "USED", "IDLE", "WAITING"))
+        widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+        for holder, user, *numbers in rows:
+            cells = "".join(number.rjust(8) for number in numbers)
+            lines.append(f"{holder.ljust(widths[0])}  {user.ljust(widths[1])}{cells}")
     return "\n  ".join(lines)
 
 

@@ -64,8 +64,8 @@ final class Reservations(
       if (ticket == 0) ticket = chosen.map(_.neighbours.nextTicket).max
       val passing = chosen.forall(_.standing.isDefined)
       publishOnly(chosen) { c =>
-        val wantBytes = if (passing) c.wantBytes else 0
-        Standing(0, 0, capacityBytes = c.capacityBytes, wantBytes = wantBytes, ticket = ticket)
+        Standing(0, 0, waitingBytes = c.wantBytes, capacityBytes = c.capacityBytes, ticket = ticket)
+          .copy(wantBytes = if (passing) c.wantBytes else 0)
       }
       Left(NoRoom(why, passing))
     }

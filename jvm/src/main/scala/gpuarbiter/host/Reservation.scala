@@ -58,6 +58,8 @@ final case class Reservation(
     optional("promisedBytes", promisedBytes, budgetBytes)
     optional("lendableBytes", lendableBytes)
     optional("usedBytes", usedBytes)
+    optional("idleBytes", idleBytes)
+    optional("waitingBytes", waitingBytes)
     optional("capacityBytes", capacityBytes)
     optional("wantBytes", wantBytes)
     optional("ticket", ticket)
@@ -114,6 +116,8 @@ object Reservation {
         optional("promisedBytes", budgetBytes).getOrElse(budgetBytes),
         optional("lendableBytes").getOrElse(0),
         optional("usedBytes").getOrElse(0),
+        optional("idleBytes").getOrElse(0),
+        optional("waitingBytes").getOrElse(0),
         optional("capacityBytes").getOrElse(0),
         optional("wantBytes").getOrElse(0),
         optional("ticket").getOrElse(0),

@@ -53,7 +53,7 @@ class NodeDirSuite extends TimedSuite {
   test("a budget that follows use is written and read in optional fields") {
     val stuck = Some(Standing.Stuck(13, 14, Some(15), 17))
     val standing =
-      Standing(900, 200, 3, 4, 5, 6, 11, 7, 8, 9, 10, midway = true, busy = true, 12, stuck)
+      Standing(900, 200, 3, 4, 5, 6, 11, 7, 13, 14, 8, 9, 10, midway = true, busy = true, 12, stuck)
     val following = sample.copy(standing = standing, user = "etl", beat = 16)
     assert(Reservation.decode(following.encode) == following)
   }

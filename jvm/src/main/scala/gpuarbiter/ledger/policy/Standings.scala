@@ -34,14 +34,17 @@ private[ledger] final class Standings(s: Situation) {
   def bookingDue: Boolean = state.shared.isDefined &&
     (s.queue.toBook.isDefined || split.lends && s.loans.neededBytes < unbookedLoanBytes)
 
-  def current: Standing =
-    if (state.shared.isDefined) following
-    else {
-      val leastBytes = split.jvmLeastBytes.min(split.budgetBytes)
-      Standing.firm(split.budgetBytes, leastBytes).copy(usedBytes = usedBytes)
-    }
-
-  private def usedBytes = capacity.card.fold(heldBytes + state.unlentBytes)(_.usedBytes)
+  def current: Standing = {
+    val held =
+      if (state.shared.isDefined) following
+      else Standing.firm(split.budgetBytes, split.jvmLeastBytes.min(split.budgetBytes))
+    val waiting = capacity.waiting.filter(r => state.lasted(r.sinceMs))
+    held.copy(
+      usedBytes = capacity.card.fold(heldBytes + state.unlentBytes)(_.usedBytes),
+      idleBytes = capacity.accounts.filter(_.task.isEmpty).map(_.chargeBytes).sum,
+      waitingBytes = waiting.map(needs.extraBytes(_).max(0)).sum
+    )
+  }
 
   private def following: Standing = {
     val lentBytes = if (split.lends) loan.lentBytes.min(s.loans.neededBytes) else 0
@@ -65,7 +68,6 @@ private[ledger] final class Standings(s: Situation) {
       promisedBytes = promisedBytes.min(budgetBytes),
       lendableBytes =
         if (loan.mayGrow(state.nowMs) && !state.rapidsWantsMemory) state.unlentBytes else 0,
-      usedBytes = usedBytes,
       capacityBytes = (state.capacityBytes - s.line.stayingBytes).max(0),
       wantBytes = if (inLine) lackBytes else s.line.modestWantBytes,
       ticket =

@@ -15,7 +15,7 @@ from pyspark import TaskContext
 from gpu_arbiter import LeaseTimeoutError, gpu_lease, status
 from hosts.cluster import all_at_once, fill
 from hosts.neighbour import Neighbour
-from hosts.peers import budgets_mb, live
+from hosts.peers import budgets_mb, live, peer
 from support.sessions import ROOT, environment, gpu_status, in_background, run_tasks
 from support.work import allocate, eventually, hold, holding
 
@@ -114,6 +114,42 @@ def test_an_idle_model_makes_way_and_its_notebook_works_afterwards(sessions, oth
     run_tasks(spark, 1, partial(predict, 9000))
     assert other.submit(one_task(partial(predict, 9000))).result(60) != worker
     assert status(spark).totals.preemptions == sessions.host.failed_allocations() == 0
+
+
+def test_a_slot_that_waits_for_its_own_jobs_model_keeps_no_neighbour_out(
+    sessions, other, recipe, signals
+):
+    def task(number):
+        predict(9000)
+        signals.set(f"ran-{number}")
+        time.sleep(0 if signals.is_set("done") else 0.3)
+
+    other.start("local[2]", **recipe)
+    theirs = other.submit(lambda spark: run_tasks(spark, 80, task) and None)
+    spark = sessions.start("local[1]", **recipe)
+    eventually(lambda: signals.count("ran-") > 3)
+    run_tasks(spark, 1, partial(predict, 9000))
+    assert signals.count("ran-") < 70
+    signals.set("done")
+    theirs.result(120)
+
+
+def test_a_plain_bug_costs_a_neighbour_nothing(sessions, other, recipe):
+    def typo(_):
+        allocate(100)
+        raise ValueError("typo")
+
+    other.start("local[1]", **recipe)
+    worker = other.submit(one_task(partial(predict, 4000))).result(60)
+    with pytest.raises(Exception, match="typo"):
+        run_tasks(sessions.start(**recipe), 2, typo)
+    assert other.submit(one_task(partial(predict, 4000))).result(60) == worker
+
+
+def test_an_error_names_the_neighbour_whose_budget_is_in_the_way(sessions, recipe, node_dir):
+    remedy = r"executor 3 keeps 7486 MiB of this one for life"
+    with peer(node_dir, sessions.host.uuid(), 7486), pytest.raises(Exception, match=remedy):
+        run_tasks(sessions.start(**recipe), 1, lambda _: hold(9000, 0))
 
 
 def test_a_deadlock_across_applications_runs_one_task_again(sessions, other, recipe, signals):

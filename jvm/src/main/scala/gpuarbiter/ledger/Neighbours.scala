@@ -12,9 +12,10 @@ final class Neighbours private (heard: Map[String, Neighbours.Heard], lookedMs: 
    */
   val all: List[Neighbour] = heard.values.toList.sortBy(_.neighbour.id).map { h =>
     val last = h.neighbour.standing
+    val frozen = h.seenMs == lookedMs && lookedMs - h.beatMs >= SettleMs
     val standing =
       if (h.seenMs < lookedMs) Standing(last.budgetBytes, 0, marginBytes = last.marginBytes)
-      else if (lookedMs - h.beatMs < SettleMs) last
+      else if (!frozen) last
       else {
         val frozenBytes = last.budgetBytes - last.firmBytes
         last.copy(
@@ -25,7 +26,8 @@ final class Neighbours private (heard: Map[String, Neighbours.Heard], lookedMs: 
           busy = false,
           stuck = None)
       }
-    h.neighbour.copy(standing = standing)
+    val silent = if (frozen && last.budgetBytes > last.firmBytes) " (not responding)" else ""
+    h.neighbour.copy(name = h.neighbour.name + silent, standing = standing)
   }
 
   val living: List[Neighbour] = all.filter(n => heard(n.id).seenMs == lookedMs)

@@ -62,6 +62,7 @@ private[changes] final class Requests(
     if (overdraft || r.ask.adapts) learning.fromRequest(r, needs, granted = true)
     if (state.noProgress(r)) state.tasks.values.foreach(_.profilesLapsed = true)
     task.automatic = Some(r.automatic)
+    task.measured ||= r.measured
     task.countsOldMemory ||= !r.automatic &&
       (r.namesakes.cappedBytes > state.noiseBytes || r.namesakes.untrackedBytes > a.contextBytes)
     val bytes = demand.leaseBytes + spareBytes

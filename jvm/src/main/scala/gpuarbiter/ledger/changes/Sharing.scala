@@ -39,7 +39,8 @@ private[ledger] final class Sharing(state: LedgerState) {
 
   /** Before the grant. An executor that has been served goes to the back of the line. */
   private[changes] def serve(r: Request, s: Situation): Unit = {
-    if (tenancy.ticket > 0 && !state.inTurn && s.cold(r) && !s.line.running)
+    val hasModel = r.account.lastingBytes > r.account.contextBytes + state.noiseBytes
+    if (tenancy.ticket > 0 && !state.inTurn && !hasModel && !s.line.running)
       tenancy.turnMs = state.nowMs
     tenancy.ticket = 0
     tenancy.grantedMs = state.nowMs

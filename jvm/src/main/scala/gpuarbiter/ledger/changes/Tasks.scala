@@ -40,9 +40,10 @@ private[changes] final class Tasks(
 
   private def identify(task: Task, code: String): Unit = if (task.code.isEmpty) {
     task.code = Some(code)
-    task.alone = state.profile(task).earlier(task.info).exists { s =>
-      s.task.attempt == task.info.attempt - 1 && s.marks(Mark.Failed)
-    }
+    val last =
+      state.profile(task).earlier(task.info).filter(_.task.attempt == task.info.attempt - 1)
+    task.alone = last.exists(_.marks(Mark.Failed))
+    task.sparesNeighbours = last.exists(_.marks(Mark.LikelyABug))
   }
 
   /** Any task's work may free what a loan lacks, unless it waits for a lease itself. */
@@ -109,6 +110,7 @@ private[changes] final class Tasks(
       case FailedBesideOthers =>
         learn(task)(_.marked(Mark.Failed, Mark.FoundCardFull))
         if (ranOut) learn(task)(_.marked(Mark.RanOut))
+        else if (task.automatic.isDefined && !task.measured) learn(task)(_.marked(Mark.LikelyABug))
         if (task.besideOverdraft) learn(task)(_.marked(Mark.NeedsMargins))
       case Deadlocked | StuckLoan | RapidsIsStuck =>
     }

@@ -143,7 +143,8 @@ private[ledger] object KillReason {
         "A failure beside others",
         job = "native code",
         "It used the GPU with no size given, and failed in any way while it was not alone on " +
-          "the card. Its re-run waits to have the card to itself. That happens once, or again if " +
+          "the card. Its re-run waits to have the card to itself, but for what neighbours hold if " +
+          "it used only capped libraries and did not run out. That happens once, or again if " +
           "it ran out without having the card."
       ) {
     def told(wording: Wording): String = wording.failedBesideOthers
@@ -166,7 +167,8 @@ private[ledger] object KillReason {
         val beside = rivals || inherited || others.exists(_.contextMs.isDefined) ||
           state.shortfallBytes + state.neighbourBytes + state.split.jvmPoolBytes > 0
         // Where pids are hidden, workers with no lease pass for strangers, whom it does not outwait.
-        val hadCard = task.alone && !(state.pidsHidden && state.shortfallBytes > 0)
+        val hadCard = task.alone && !(task.sparesNeighbours && state.neighbourBytes > 0) &&
+          !(state.pidsHidden && state.shortfallBytes > 0)
         val first = !state.profile(task).earlier(task.info).exists(_.marks(Mark.Failed))
         usedGpu && beside && (first || fault.ranOut && !hadCard)
       }

@@ -49,12 +49,16 @@ private[ledger] final class Line(s: Situation) {
     inLine.nonEmpty && capacity.chargeBytes + unspillableBytes > leftBytes(inLine)
   }
 
+  /** A lease that has only started CUDA is no reason to pass other executors. */
+  def midway(r: Request): Boolean = s.midway(r) && (r.preemptions > 0 ||
+    capacity.groupOf(r).chargeBytes > r.account.contextBytes + state.noiseBytes)
+
   /**
    * A warm request goes on if its worker has to exit anyway, since its task must end first. So does
    * any while the pool cannot lend, since its task may hold what cannot spill.
    */
   def holds(r: Request): Boolean =
-    ahead.nonEmpty && !s.midway(r) && !r.ask.optional && !state.loan.refused && (s.cold(
+    ahead.nonEmpty && !midway(r) && !r.ask.optional && !state.loan.refused && (s.cold(
       r) || capacity.residentBytes <= leftBytes(ahead)) &&
       capacity.chargeBytes + needs.extraBytes(r) > allowedBytes(needs.bytes(r))
 
@@ -81,6 +85,7 @@ private[ledger] final class Line(s: Situation) {
   /**
    * For the first pressing request that only lacks room. It may pass the executor's share only if it
    * is midway or nothing else runs, so that a large executor cannot keep taking from a small one.
+   * One that its own executor's running tasks keep out would only block the line.
    */
   private def forRequest: Option[Long] = {
     val reachable = s.queue.requests.filter(r => s.queue.reachable(r) && needs.pressing(r))
@@ -93,7 +98,8 @@ private[ledger] final class Line(s: Situation) {
       val bytes = capacity.chargeBytes + needs.extraBytes(r)
       val idleBytes = capacity.accounts.filter(_.phase == Phase.Idle).map(_.chargeBytes).sum
       val entitled =
-        if (s.midway(r) || bytes <= state.shareBytes) Some(bytes)
+        if (running && bytes - idleBytes > state.capacityBytes) None
+        else if (midway(r) || bytes <= state.shareBytes) Some(bytes)
         else Some(bytes - idleBytes).filter(_ => !running || state.noProgress(r))
       entitled
         .map(_ + unspillableBytes)

@@ -74,7 +74,7 @@ private[ledger] final class Standings(s: Situation) {
         if (!inLine) 0
         else if (tenancy.ticket > 0) tenancy.ticket
         else tenancy.neighbours.nextTicket,
-      midway = inLine && s.queue.head.exists(s.midway),
+      midway = inLine && s.queue.head.exists(s.line.midway),
       busy = busy,
       progress = state.progressMs.max(0) / 1000,
       stuck = stuck

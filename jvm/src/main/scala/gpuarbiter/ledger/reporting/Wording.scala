@@ -10,6 +10,7 @@ private[ledger] final class Wording(needs: Needs, place: String) {
   import needs.capacity
   import capacity.state
   import state.split
+  import state.tenancy.neighbours
 
   private val Forbidden = "spark.gpuArbiter.reruns is false for the job, or it has opted out"
 
@@ -72,9 +73,18 @@ private[ledger] final class Wording(needs: Needs, place: String) {
     )
   }
 
+  /** The one that takes most off the budget, where that follows use. */
+  private def firmNeighbour = neighbours.all
+    .filter(_.standing.firmBytes > 0 && state.shared.isDefined)
+    .sortBy(_.standing.firmBytes)
+    .lastOption
+
   private def enlarge(neededBytes: Long): String =
     if (state.loan.ended) "restart the executor: a fault stopped RAPIDS from lending it more"
-    else if (split.lendingWouldFit(neededBytes)) {
+    else if (firmNeighbour.isDefined && neededBytes <= split.pythonBytes + neighbours.firmBytes) {
+      s"use another GPU: ${firmNeighbour.get.name} keeps " +
+        s"${mib(firmNeighbour.get.standing.firmBytes)} MiB of this one for life, as its budget or its RAPIDS pool"
+    } else if (split.lendingWouldFit(neededBytes)) {
       s"${split.remedy(neededBytes)}.\n  It would also fit with spark.gpuArbiter.lending=true, " +
         "under which RAPIDS lends its pool to Python"
     } else split.remedy(neededBytes)
@@ -221,12 +231,9 @@ private[ledger] final class Wording(needs: Needs, place: String) {
       (if (state.pidsHidden) "unlisted processes"
        else "other processes") -> state.strangerShortfallBytes
     )
-    val neighbours = state.tenancy.neighbours.all.filter(_.standing.budgetBytes > 0)
-    val all = top
-      .map(holder) ++ neighbours.sortBy(-_.standing.budgetBytes).take(3).map(_.describe) ++ others
-      .collect {
-        case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB"
-      }
+    val nextDoor = neighbours.all.filter(_.standing.budgetBytes > 0).sortBy(-_.standing.budgetBytes)
+    val all = top.map(holder) ++ nextDoor.take(3).map(_.describe) ++
+      others.collect { case (who, bytes) if bytes > 0 => s"$who ${mib(bytes)} MiB" }
     val freeBytes = capacity.lentFreeBytes - capacity.unreadBytes
     s"Free: ${mib(freeBytes.max(0))} of ${mib(split.pythonBytes)} MiB. " +
       s"Holders: ${if (all.isEmpty) "none" else all.mkString(", ")}."

@@ -126,8 +126,9 @@ private[ledger] final class Sizing(capacity: Capacity, r: Request) {
     val wantedBytes =
       if (task.alone) state.pythonBytes
       else account.untrackedBytes.max(r.untrackedLeftoverBytes + learnedBytes)
-    val reserveBytes =
-      upTo(bytes + besideBytes, wantedBytes).max(if (moreBytes > 0) account.untrackedBytes else 0)
+    val sparedBytes = if (task.alone && task.sparesNeighbours) nextDoorBytes else 0
+    val reserveBytes = upTo(bytes + besideBytes + sparedBytes, wantedBytes)
+      .max(if (moreBytes > 0) account.untrackedBytes else 0)
     Demand(
       leaseBytes = bytes,
       besideBytes = besideBytes,
@@ -169,7 +170,10 @@ private[ledger] final class Sizing(capacity: Capacity, r: Request) {
   private def busyBytes = capacity.accounts
     .filterNot(a => a.phase == Phase.Staying || a.task.contains(task))
     .map(a => if (a.task.forall(_.code == task.code)) a.residentBytes else a.chargeBytes)
-    .sum + state.neighbourBytes + state.tenancy.neighbours.wanting.map(_.standing.wantBytes).sum
+    .sum + nextDoorBytes
+
+  private def nextDoorBytes =
+    state.neighbourBytes + state.tenancy.neighbours.wanting.map(_.standing.wantBytes).sum
 
   /**
    * It asks at once for the smallest peak of its code that covers its need, and so holds nothing

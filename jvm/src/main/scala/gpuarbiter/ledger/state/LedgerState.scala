@@ -170,7 +170,7 @@ private[ledger] final class LedgerState(
   def planBytes: Long =
     if (neighbourBytes == 0) capacityBytes else shareBytes.max(capacityBytes - neighbourBytes)
 
-  /** In the last 30 s it has had to wait in the line to start its only worker. */
+  /** In the last 30 s it has had to wait in the line for its only worker, which had no model yet. */
   def inTurn: Boolean = elapsedMs(tenancy.turnMs) < timing.starvationMs
 
   /** The latest progress, here or in a neighbour that holds memory which could come here. */

@@ -14,6 +14,9 @@ private[ledger] object Mark {
   /** It failed beside other holders, and was run again. */
   case object Failed extends Mark
 
+  /** It used only capped libraries, which wait for memory, and that error read as something else. */
+  case object LikelyABug extends Mark
+
   /** That error read as a lack of memory. */
   case object RanOut extends Mark
 

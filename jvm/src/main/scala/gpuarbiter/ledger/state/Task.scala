@@ -20,6 +20,9 @@ private[ledger] final class Task(val info: TaskInfo, val strangerBytes: Long, va
   /** Whether its latest lease was automatic. None if it has had no lease. */
   var automatic = Option.empty[Boolean]
 
+  /** It has had a lease for a library that is not capped. */
+  var measured = false
+
   /** A lease of its own has counted memory that may be another job's. */
   var countsOldMemory = false
 
@@ -28,6 +31,9 @@ private[ledger] final class Task(val info: TaskInfo, val strangerBytes: Long, va
 
   /** Its last attempt failed beside other holders, so this one is to have the card to itself. */
   var alone = false
+
+  /** But that was likely a plain bug, for which other executors are not to give way. */
+  var sparesNeighbours = false
 
   /** While it ran, profiles kept a request waiting through 30 s without progress. */
   var profilesLapsed = false

@@ -58,6 +58,16 @@ class SharingSuite extends TimedSuite {
     assert(runs.loads <= 30 && runs.secondsOf("a") > 150 && runs.secondsOf("b") > 150)
   }
 
+  test("so do models whose workers start CUDA first, and whose tasks allocate nothing") {
+    def app(name: String, tasks: Int, startMs: Long) = {
+      val load = unasked(work(200), Make("model", 9000 * MiB), work(2000))
+      val udfs = Seq.fill(tasks)(List(Once(name, load), work(500)))
+      unedited(Nil).copy(slots = 2, stages = List(stage(name, udfs, startMs)))
+    }
+    assert(run(app("a", 400, 0), app("b", 1, 4000)).secondsOf("b") < 15)
+    assert(run(app("a", 200, 0), app("b", 200, 4000)).loads <= 20)
+  }
+
   test("an application of one slot gets its share beside one of 16") {
     val runs =
       run(application("large", 16, 400, 2000), application("small", 1, 20, 2000, startMs = 30000))

@@ -105,7 +105,8 @@ class Ledger(
    * two executors that take the same memory in that way, at least one sees the other.
    */
   def takeStanding(): Standing = {
-    transitions.sharing.publish(situation().standings.current)
+    val standings = situation().standings
+    transitions.sharing.publish(standings.current, standings.sizedBytes)
     state.tenancy.published
   }
 

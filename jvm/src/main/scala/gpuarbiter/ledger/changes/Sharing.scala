@@ -9,10 +9,12 @@ private[ledger] final class Sharing(state: LedgerState) {
   import state.tenancy
 
   /** Whatever is not in it is given up now, before any neighbour can read that it is. */
-  def publish(standing: Standing): Unit = {
+  def publish(standing: Standing, sizedBytes: Long): Unit = {
     tenancy.published = standing
     tenancy.ticket = standing.ticket
     tenancy.bookedBytes = tenancy.bookedBytes.min(standing.budgetBytes)
+    tenancy.publishedSizedBytes = sizedBytes
+    tenancy.bookedSizedBytes = tenancy.bookedSizedBytes.min(sizedBytes)
   }
 
   private[changes] def hear(seen: Seq[Neighbour]): Unit = {
@@ -20,6 +22,7 @@ private[ledger] final class Sharing(state: LedgerState) {
     val (before, capacityBytes) = (progress, tenancy.neighbours.capacityBytes)
     tenancy.neighbours = tenancy.neighbours.updated(seen, state.nowMs)
     tenancy.bookedBytes = tenancy.published.budgetBytes
+    tenancy.bookedSizedBytes = tenancy.publishedSizedBytes
     if (progress != before) tenancy.progressMs = state.nowMs
     if (tenancy.neighbours.capacityBytes < capacityBytes) tenancy.shrankMs = state.nowMs
     tenancy.wantedMs = since(tenancy.wantedMs, tenancy.neighbours.all.exists(_.standing.inLine))

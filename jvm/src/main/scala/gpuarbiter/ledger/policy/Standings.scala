@@ -22,8 +22,16 @@ private[ledger] final class Standings(s: Situation) {
     (account.contextBytes + bytes - account.totalBytes).max(0)
   }
 
-  def unbooked(r: Request): Boolean =
-    state.shared.isDefined && heldBytes + addedBytes(r) + state.unlentBytes > tenancy.bookedBytes
+  /** A promise is booked too, since a neighbour's automatic lease may take whatever else is unused. */
+  def unbooked(r: Request): Boolean = state.shared.isDefined &&
+    (heldBytes + addedBytes(r) + state.unlentBytes > tenancy.bookedBytes ||
+      !r.automatic && sizedBytes(Some(r)) > tenancy.bookedSizedBytes)
+
+  /** What is promised to leases with a size, with the one that waits to be booked. */
+  def sizedBytes: Long = sizedBytes(s.queue.toBook.filterNot(_.automatic))
+
+  private def sizedBytes(next: Option[Request]): Long = next.fold(0L)(needs.bytes) +
+    capacity.accounts.filter(a => a.leasing && !a.automatic).map(_.chargeBytes).sum
 
   /** The least that RAPIDS must go on lending, until more has been booked. */
   def unbookedLoanBytes: Long =
@@ -82,9 +90,7 @@ private[ledger] final class Standings(s: Situation) {
   }
 
   private def promisedBytes: Long =
-    capacity.accounts.filter(a => a.leasing && !a.automatic).map(_.chargeBytes).sum +
-      s.queue.toBook.filterNot(_.automatic).fold(0L)(needs.bytes) +
-      capacity.card.fold(state.firmBytes)(_.unusedJvmBytes)
+    sizedBytes + capacity.card.fold(state.firmBytes)(_.unusedJvmBytes)
 
   /** If every task is stuck, they also hold whatever the pool cannot lend. */
   def stuckBytes: Long = s.waits.onLeases.map(_.chargeBytes).sum +

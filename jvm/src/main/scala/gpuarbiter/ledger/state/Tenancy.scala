@@ -9,6 +9,9 @@ private[ledger] final class Tenancy(var published: Standing) {
 
   /** The budget that was published before `neighbours` were read, so that later takers have seen it. */
   var bookedBytes: Long = published.budgetBytes
+
+  /** The part of that, and of what was last published, that is promised to leases with a size. */
+  var bookedSizedBytes, publishedSizedBytes = 0L
   var ticket = 0L
 
   /** When it last granted a lease, and when its latest turn began. */

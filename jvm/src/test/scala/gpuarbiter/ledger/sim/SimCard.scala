@@ -71,7 +71,9 @@ final class SimCard(
 
   private def excusedBytes(sinceMs: Long): Long = {
     val rogues = (strangerBytes -> strangerMs) :: holders.map { w =>
-      w.rogueBytes -> (if (w.hasAsked && w.loadedWithNoLease) sinceMs else w.rogueMs)
+      // A dead worker's can pass for what a neighbour has just released.
+      val hidden = w.hasAsked && w.loadedWithNoLease || lingering.contains(w) && host.cards.size > 1
+      w.rogueBytes -> (if (hidden) sinceMs else w.rogueMs)
     }
     // A context is presumed to be full size, so one that is not yet can hide the difference.
     val grownBytes = holders.filter(pidsHidden && _.grewMs >= sinceMs).size * 490 * Sizes.MiB

@@ -1,7 +1,8 @@
 package gpuarbiter.ledger.sizing
 
+import gpuarbiter.budget.Bounds
 import gpuarbiter.budget.Sizes.MiB
-import gpuarbiter.ledger.{Library, Reading, Size}
+import gpuarbiter.ledger.{Library, Reading, Size, Standing}
 import gpuarbiter.ledger.state._
 
 /**
@@ -93,8 +94,11 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
   /** Beside a budget that is set, all the rest of the card counts as promised. */
   private lazy val promisedNextDoorBytes = {
     val beyondBudgetBytes = reading.card.usableBytes - state.limitBytes - state.strangerBytes
+    // A neighbour's margin can be a worker that has died since the reading listed it.
+    def usedBytes(n: Standing, use: Bounds) =
+      if (n.marginBytes > 0) use.leastBytes.min(n.usedBytes) else use.leastBytes
     neighbours
-      .map { case (n, use) => n.promisedBytes.min(n.mostBytes - use.leastBytes).max(0) }
+      .map { case (n, use) => n.promisedBytes.min(n.mostBytes - usedBytes(n, use)).max(0) }
       .sum
       .max(beyondBudgetBytes - neighbours.map(_._2.leastBytes).sum)
   }

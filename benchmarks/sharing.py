@@ -80,6 +80,7 @@ def first_leases(application, host, node_dir, executors):
 def measure():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         host = Host(Path(folder), [Card(allocate_ms=2, free_ms=2, context_ms=300)])
+        node_dir = Path(folder, "node")
         pair = [Neighbour(environment(host), Path(tempfile.mkdtemp(dir=folder))) for _ in "ab"]
         for application in pair:
             stack.callback(application.close)
@@ -90,10 +91,11 @@ def measure():
                 for settings, found in zip(({}, theirs), samples):
                     for application in pair:
                         application.stop()
-                    found.append(scene(*pair, settings))
+                    found.append(scene(*pair, settings | {"nodeDir": node_dir}))
+            print(work, samples, file=sys.stderr, flush=True)
             return Row(work, "s", samples[0], beside, samples[1], **target)
 
-        few, many = (first_leases(pair[0], host, Path(folder, "node"), n) for n in (4, 40))
+        few, many = (first_leases(pair[0], host, node_dir, n) for n in (4, 40))
         whole = {"budget": "100%"}
         return [
             row("Two equal, crowded applications", crowded, "halves", HALVES, at_most=1.15),

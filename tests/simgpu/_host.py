@@ -20,33 +20,32 @@ MAX_SLICES = 7
 
 @dataclass(frozen=True)
 class Card:
-    """One GPU, as awkward by default as a real one: see docs/internals/simulated-gpu.md.
-
-    `mig_mb` gives the sizes of its MIG slices, which have no reserve of their own.
-    """
+    """One GPU, as awkward by default as a real one: see docs/internals/simulated-gpu.md."""
 
     name: str = "Tesla T4"
     total_mb: int = 15360
-    reserved_mb: int = 388
+    reserved_mb: int = 388  # The driver's. NVML's total includes it, and CUDA's does not.
     context_mb: int = 560
-    mig_mb: Sequence[int] = ()
-    exclusive: bool = False
-    unified: bool = False
-    context_start_mb: int = 110
-    return_ms: float = 150
-    forks_hold: bool = True
-    unowned_mb: int = 3
-    page_mb: int = 2
+    mig_mb: Sequence[int] = ()  # Its MIG slices, which have no reserve of their own.
+    exclusive: bool = False  # A second process cannot open it.
+    unified: bool = False  # NVML cannot tell its memory.
+    context_start_mb: int = 110  # A context has this until its first allocation.
+    return_ms: float = 150  # So long a dead process's memory stays in use, unlisted.
+    forks_hold: bool = True  # A forked child keeps that memory until it exits or execs.
+    unowned_mb: int = 3  # Use for each context that is in no process's figure.
+    page_mb: int = 2  # Allocations of up to half a page share one.
     allocate_ms: float = 2
     free_ms: float = 2
     context_ms: float = 300
-    reading_ms: float = 0
-    nvml_sees_allocations: bool = True
-    pool_trims: bool = True
-    pool_reuses: bool = True
-    free_waits: bool = True
-    free_breaks_capture: str = "global"
-    checkpoints: str = "unsupported"
+
+    # Other values of these give cards on which the GPU check must fail.
+    reading_ms: float = 0  # No process can allocate meanwhile.
+    nvml_sees_allocations: bool = True  # Or else only contexts.
+    pool_trims: bool = True  # Or else not while any of its blocks lives.
+    pool_reuses: bool = True  # Or else only what was freed before the last synchronize.
+    free_waits: bool = True  # Or else queued work fails with an illegal address.
+    free_breaks_capture: str = "global"  # In that mode of capture, "always" or "never".
+    checkpoints: str = "unsupported"  # "free" takes a process's memory off; "keep" does not.
 
     def __post_init__(self) -> None:
         if len(self.mig_mb) > MAX_SLICES:
@@ -105,6 +104,10 @@ class Host:
 
         Processes that live on lose their contexts and memory, and read CUDA_VISIBLE_DEVICES again
         at their next CUDA call. `cuda_order[n]` is the card that CUDA puts in place n.
+
+        Under `pids="hidden"` NVML lists no processes, and under "host" it gives other numbers. An
+        `old_driver` lacks NVML's v2 and MIG calls. `wide_records` are those of the v3 process list
+        in drivers 535.43 to 535.86. The versions are only reported.
         """
         indices = list(range(len(cards)))
         order = indices if cuda_order is None else list(cuda_order)

@@ -13,6 +13,7 @@ import pytest
 import gpu_arbiter
 from gpu_arbiter import ArbiterUnavailableError, gpu_lease
 from gpu_arbiter._driver.session import spark_home
+from gpu_arbiter._worker.task import PROTOCOL
 from rapids.standin import standin_jar
 from support.sessions import JAVA_OPTIONS, PLUGIN, RAPIDS, ROOT, environment, run_tasks
 
@@ -100,7 +101,8 @@ def test_a_client_of_another_protocol_version_is_refused(sessions):
         with gpu_lease(100):
             pass
 
-    with pytest.raises(Exception, match="Unavailable.* speaks protocol 11, but the jar speaks 10"):
+    refusal = f"Unavailable.* speaks protocol {PROTOCOL + 1}, but the jar speaks {PROTOCOL}"
+    with pytest.raises(Exception, match=refusal):
         run_tasks(sessions.start(), 1, task)
 
 

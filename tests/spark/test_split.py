@@ -73,12 +73,11 @@ def test_the_users_own_pool_setting_stands(sessions):
     assert fill_the_largest_lease(spark) == 14972 - 512 - 600 - 4132 - 600
 
 
-def test_the_real_pool_is_read_back_at_the_first_task(sessions):
+def test_the_real_pool_is_read_back(sessions):
     sessions.reset(cards=[exact_card(context_mb=250)])
     spark = sessions.start(rapids=True, conf={POOL + "reserve": "10g"})
-    assert gpu_status(spark).jvm_pool_mb == 4132
-    assert fill_the_largest_lease(spark) == 14972 - 512 - 600 - (4132 + 350) - 600
     eventually(lambda: gpu_status(spark).jvm_pool_mb == 4132 + 350)
+    assert fill_the_largest_lease(spark) == 14972 - 512 - 600 - (4132 + 350) - 600
 
 
 def test_without_a_pool_nothing_is_set_aside(sessions):

@@ -242,7 +242,7 @@ private object ExecutorSide {
       checks.noLeaseFits(split, place(budget)).foreach(driver.warn)
     }
 
-    /** Starts by the first task, when RAPIDS has started too and its pool can be read back. */
+    /** Starts once RAPIDS has, so that its pool can be read back, and by the first task. */
     private def serve(budgets: Seq[GpuBudget]): GpuServices = synchronized {
       services.getOrElse {
         actual = actual.orElse(Some(budgets.map(readBack)))

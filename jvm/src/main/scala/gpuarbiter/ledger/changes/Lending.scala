@@ -40,6 +40,8 @@ private[ledger] final class Lending(state: LedgerState, outbox: Outbox) {
       outbox.count(Counters(spilledBytes = bytes))
       loan.spilledMs = state.nowMs
     case RapidsShort(shortages) =>
+      // An executor that has been served goes to the back of the line.
+      if (!loan.shortages.keySet.subsetOf(shortages)) state.tenancy.ticket = 0
       loan.shortages = shortages.map(s => s -> loan.shortages.getOrElse(s, state.nowMs)).toMap
     case semaphore: Semaphore => loan.semaphore = semaphore
     case RapidsUsed(bytes) => hearUse(bytes)

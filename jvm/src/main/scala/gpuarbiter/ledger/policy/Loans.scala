@@ -78,7 +78,8 @@ private[ledger] final class Loans(s: Situation) {
     }
     // Another executor's dying worker passes for a new stranger until its memory has returned.
     val settling = state.elapsedMs(state.strangersGrewMs).max(state.rapidsShortMs) < Timing.SettleMs
-    val returning = attempting || queue.next.isDefined || capacity.unreadBytes > 0 || settling
+    val returning = attempting || queue.next.isDefined || capacity.unreadBytes > 0 || settling ||
+      s.standings.bookingDue
     val stalled =
       state.rapidsShortMs.min(state.elapsedMs(state.anyProgressMs)) >= state.stallTimeoutMs
     Decision.AwaitLoan(

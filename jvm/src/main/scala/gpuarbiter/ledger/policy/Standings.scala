@@ -60,8 +60,11 @@ private[ledger] final class Standings(s: Situation) {
       heldBytes + s.queue.toBook.fold(0L)(addedBytes) + split.lendableBytes - lentBytes
     val firmBytes = state.firmBytes.min(budgetBytes)
     val stayingBytes = (s.line.stayingBytes + state.jvmOverBytes).min(budgetBytes - firmBytes)
-    // A request that is about to be granted keeps its place, and what RAPIDS lends for it.
-    val served = tenancy.ticket > 0 && s.queue.next.orElse(s.queue.borrower).isDefined
+    // A request, or RAPIDS, keeps its place until it has the memory that was made free for it.
+    val served = tenancy.ticket > 0 &&
+      (s.queue.next
+        .orElse(s.queue.borrower)
+        .isDefined || loan.order.bytes > 0 && loan.shortages.nonEmpty)
     val inLine = s.line.wantedBytes.isDefined || served
     val wantedBytes = s.line.wantedBytes.orElse(s.queue.borrower.map(s.line.withGrantBytes))
     val lackBytes = wantedBytes.fold(0L)(_ + firmBytes - budgetBytes).max(1)
@@ -96,14 +99,21 @@ private[ledger] final class Standings(s: Situation) {
   def stuckBytes: Long = s.waits.onLeases.map(_.chargeBytes).sum +
     (if (s.waits.onLeases == capacity.groups) s.line.unspillableBytes else 0)
 
+  /** What the pool cannot lend, unless a task that is still running may free it. */
+  private def stuckPoolBytes: Long = {
+    val waiting = loan.shortages.keySet.flatMap(_.taskId) ++
+      s.waits.onAnything.flatMap(_.tasks).map(_.info.id)
+    if (loan.mayGrow(state.nowMs) || !loan.semaphore.holding.subsetOf(waiting)) 0
+    else state.unlentBytes
+  }
+
   /** RAPIDS cannot say what it needs. It is in no deadlock, since it gives up once nothing can come back. */
   private def stuck: Option[Standing.Stuck] = {
     val groups = s.waits.onLeases
     val holders = groups.filter(_.warm)
     val requests = (if (holders.isEmpty) groups else holders).flatMap(_.requests)
     if (state.lasted(state.nowMs - state.rapidsShortMs) && s.waits.holdAll(s.waits.onAnything))
-      Some(
-        Standing.Stuck(capacity.chargeBytes - capacity.stayingBytes + state.unlentBytes, 0, None))
+      Some(Standing.Stuck(capacity.chargeBytes - capacity.stayingBytes + stuckPoolBytes, 0, None))
     else if (requests.isEmpty) None
     else {
       val needBytes = requests

@@ -14,8 +14,8 @@ import gpuarbiter.budget.Sizes.mib
  * @param promisedBytes the part that has to be there even though the card may show it as free
  * @param lendableBytes the part that its RAPIDS pool would lend at once
  * @param usedBytes what it had on the card at its latest reading
- * @param idleBytes what its workers hold that run no task. Only `gpu-arbiter status` reads this.
- * @param waitingBytes what it has waited for, for 1 s or more. The same.
+ * @param idleBytes what its workers hold that run no task
+ * @param waitingBytes what it has waited for, for 1 s or more. Only `gpu-arbiter status` reads this.
  * @param capacityBytes what all that is returnable on the card may add up to, as it sees that
  * @param wantBytes how much more it waits for
  * @param ticket its place in the line, lowest first. A want with 0 is for caches and unused grants.

@@ -101,13 +101,14 @@ private[ledger] object Deadlock {
 
   /**
    * Leases that grow count as deadlocked already if they cannot go on beside other workers' contexts
-   * and models. Killing one of them is cheaper than waiting for the rest to end and be retired.
+   * and models, and what neighbours use of their shares. Killing one of them is cheaper than waiting
+   * for the rest to end and be retired.
    */
   private def amongGrowers(s: Situation): Option[AmongTasks] = {
     val growers =
       s.waits.onLeases.filter(g => g.leasing && !g.barrier && g.requests.exists(_.automatic))
     val othersBytes = s.capacity.groups.diff(growers).flatMap(_.accounts).map(_.residentBytes).sum
-    among(s, growers, othersBytes).filter { d =>
+    among(s, growers, othersBytes + s.line.inSharesBytes).filter { d =>
       val largest = d.groups.maxBy(_.chargeBytes)
       d.groups.size > 1 && d.victim.isDefined &&
       largest.requests.exists(s.needs.residentExcessBytes(_) <= 0)

@@ -34,6 +34,11 @@ private[ledger] final class Line(s: Situation) {
   private def allowedBytes(workerBytes: Long): Long =
     if (state.inTurn) leftBytes(ahead).max(state.shareBytes).max(workerBytes) else leftBytes(ahead)
 
+  /** What neighbours' tasks hold, as far as their shares go. */
+  def inSharesBytes: Long = (state.capacityBytes - state.planBytes)
+    .min(state.neighbourBytes - neighbours.all.map(_.standing.idleBytes).sum)
+    .max(0)
+
   private def largestBytes = capacity.accounts.map(_.chargeBytes).foldLeft(0L)(_ max _)
 
   /** Its leases are in the way of those ahead. */

@@ -37,10 +37,10 @@ private[changes] final class Requests(
   }
 
   def tick(): Unit = {
-    lazy val needs = situation().needs
+    lazy val s = situation()
     for (r <- state.waiting) {
-      state.waitedMs = state.nowMs
-      if (!needs.keptOutByOutsiders(r)) r.hadRoomMs = state.nowMs
+      if (!s.queue.toBook.contains(r)) state.waitedMs = state.nowMs
+      if (!s.needs.keptOutByOutsiders(r)) r.hadRoomMs = state.nowMs
       // A failure that does not read as a lack of memory may be a plain bug, which should show soon.
       def ranOut = state.profile(r.task).earlier(r.task.info).exists(_.marks(Mark.RanOut))
       def long = state.elapsedMs(r.sinceMs) > state.timing.starvationMs

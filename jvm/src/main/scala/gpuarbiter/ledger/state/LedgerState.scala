@@ -25,7 +25,7 @@ private[ledger] final class LedgerState(
   /** When memory last changed hands, or a holder last worked. */
   var progressMs: Long = LongAgo
 
-  /** When a request was last seen waiting. */
+  /** When a request was last seen waiting, for more than to be booked. */
   var waitedMs: Long = LongAgo
 
   /** Tasks that cannot go on until the ledger of another GPU grants a request. */

@@ -41,4 +41,7 @@ def batches(spark, tasks, each):
 def lease_row(spark, name):
     from gpu_arbiter import status
 
-    return eventually(lambda: [row for row in status(spark).leases if row.name == name], 30)[0]
+    def ended():
+        return [row for row in status(spark).leases if row.name == name and row.blocks]
+
+    return eventually(ended, 30)[0]

@@ -4,10 +4,10 @@ import resource
 
 import pytest
 
-from gpu_arbiter import gpu_lease
+from gpu_arbiter import gpu_lease, status
 from gpu_arbiter._worker.diagnosis import add_likely_causes, likely_causes, old_driver
 from support.sessions import run_tasks
-from support.work import MIB
+from support.work import MIB, eventually, hold
 
 OOM = RuntimeError("cudaErrorMemoryAllocation: out of memory")
 LIMITED_WORKERS = {
@@ -90,5 +90,10 @@ def test_the_leases_error_names_the_likely_causes(sessions):
 
 
 def test_the_driver_warns_once_of_contexts_that_eat_pythons_part(sessions):
-    sessions.start("local[8]", rapids=True)
-    assert sessions.log().count("8 task slots x 600 MiB = 4800 of 6930 MiB") == 1
+    spark = sessions.start("local[8]", rapids=True)
+    warning = "8 task slots x 600 MiB = 4800 of 6930 MiB"
+    run_tasks(spark, 1, lambda _: hold(100, 0))
+    assert warning not in sessions.log()
+    run_tasks(spark, 3, lambda _: hold(6000, 0.3))
+    eventually(lambda: status(spark).totals.retirements >= 2)
+    assert sessions.log().count(warning) == 1

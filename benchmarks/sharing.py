@@ -92,7 +92,6 @@ def measure():
                     for application in pair:
                         application.stop()
                     found.append(scene(*pair, settings | {"nodeDir": node_dir}))
-            print(work, samples, file=sys.stderr, flush=True)
             return Row(work, "s", samples[0], beside, samples[1], **target)
 
         few, many = (first_leases(pair[0], host, node_dir, n) for n in (4, 40))

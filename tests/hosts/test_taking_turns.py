@@ -226,7 +226,7 @@ def test_the_gauges_say_who_keeps_whom_waiting(sessions, other, recipe, signals,
     spark = sessions.start("local[1]", **recipe)
     signals.wait("inside")
     job = in_background(run_tasks, spark, 1, partial(predict, 9000))
-    ours, size = [spark.sparkContext.appName], 8000 << 20
+    ours, size = [spark.sparkContext.appName], 7000 << 20
     eventually(lambda: above("waiting_bytes", size) == above("in_line", 1) == ours)
     assert above("used_bytes", size) == ["nightly"] and above("idle_bytes", size) == []
     signals.set("leave")

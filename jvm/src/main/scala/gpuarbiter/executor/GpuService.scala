@@ -56,7 +56,7 @@ private[executor] final class GpuService(
   )
   private val sampler = {
     // The booker tells of a fault, and the ledger goes by what that last read.
-    def neighbours() = Try(reservations.neighbours(gpu)).getOrElse(Nil)
+    def neighbours() = Try(reservations.neighbours(gpu, quick = true)).getOrElse(Nil)
     new Sampler(
       gpu,
       place,

@@ -33,8 +33,9 @@ final class Reservations(
   private val heard =
     mutable.Map.empty[Option[String], Neighbours].withDefaultValue(Neighbours.Empty)
 
-  def neighbours(gpu: Gpu): Seq[Reservation] =
-    if (alone || gpu.uuid.isEmpty) Nil else dir.others().filter(r => gpu.uuid.contains(r.gpu))
+  /** @param quick as in `NodeDir.others` */
+  def neighbours(gpu: Gpu, quick: Boolean = false): Seq[Reservation] =
+    if (alone || gpu.uuid.isEmpty) Nil else dir.others(quick).filter(r => gpu.uuid.contains(r.gpu))
 
   /** What neighbours know it by. */
   def id(gpu: Gpu): String = dir.id(gpu.uuid.mkString)

@@ -6,7 +6,6 @@ import java.nio.file.LinkOption.NOFOLLOW_LINKS
 import java.util.UUID
 
 import scala.annotation.tailrec
-import scala.collection.JavaConverters._
 import scala.collection.mutable
 import scala.util.Try
 
@@ -25,6 +24,9 @@ final class NodeDir(path: Path, warn: String => Unit) {
   private val own = mutable.HashMap.empty[String, Entry]
   private val ids = mutable.HashMap.empty[String, String]
   private val warnedOf = mutable.HashSet.empty[Path]
+
+  /** The reservations and drafts of the last listing, if that was slowed by other files. */
+  @volatile private var amongLitter = Option.empty[List[Path]]
 
   /** The name of this executor's file for that GPU, whether or not it has been written. */
   def id(gpu: String): String = synchronized(ids.getOrElseUpdate(gpu, UUID.randomUUID.toString))
@@ -46,12 +48,26 @@ final class NodeDir(path: Path, warn: String => Unit) {
     if (locked) Some(folder) else None
   }
 
-  /** The other executors' reservations. What dead ones have left is deleted. */
-  def others(): Seq[Reservation] = synchronized {
+  /**
+   * The other executors' reservations. What dead ones have left is deleted.
+   *
+   * @param quick a folder full of other files is not listed again, so an executor that has come since
+   *   the last listing is missed. That is no basis for taking memory.
+   */
+  def others(quick: Boolean = false): Seq[Reservation] = {
+    val files = amongLitter.filter(_ => quick).getOrElse(list())
+    synchronized(files.flatMap(visit))
+  }
+
+  private def list(): List[Path] = {
     ensureFolder()
-    val files = Files.newDirectoryStream(path)
-    try files.iterator.asScala.flatMap(visit).toList
-    finally files.close()
+    val names = Option(path.toFile.list()).getOrElse(throw new IOException(s"cannot list $path"))
+    val (named, litter) = names.partition(FileName.pattern.matcher(_).matches)
+    val files = named.toList.map(path.resolve)
+    amongLitter = Some(files).filter(_ => litter.length > MuchLitter)
+    for (name <- litter.take(MaxWarnings); file <- Try(path.resolve(name)))
+      synchronized(ignore(file, "it is not named like a reservation"))
+    files
   }
 
   /** Replaces this executor's reservation on that GPU: if it has changed, or else for a beat. */
@@ -126,7 +142,7 @@ final class NodeDir(path: Path, warn: String => Unit) {
         case e: IOException if e.isInstanceOf[Reservation.Malformed] || !Files.isReadable(file) =>
           ignore(file, e.getMessage)
       }
-    case _ => ignore(file, "it is not named like a reservation")
+    case _ => None
   }
 
   private def ignore(file: Path, why: String): Option[Reservation] = {
@@ -178,4 +194,5 @@ private object NodeDir {
   private val LockPollMs = 20L
   private val CreationMs = 500L
   private val MaxWarnings = 10
+  private val MuchLitter = 1000
 }

@@ -166,6 +166,19 @@ class NodeDirSuite extends TimedSuite {
     }
   }
 
+  test("a quick look misses a newcomer only among a thousand other files, and is never stale") {
+    for ((others, seen) <- Seq(1000 -> 2, 1001 -> 1)) TempFolder { path =>
+      val (first, reader) = (opened(path), new NodeDir(path, _ => ()))
+      (1 to others).foreach(n => write(path.resolve(s"$n"), ""))
+      first.publish(sample)
+      assert(reader.others().size == 1)
+      first.publish(sample.copy(strangerBytes = 0))
+      opened(path).publish(sample.copy(strangerBytes = 0))
+      assert(reader.others(quick = true).map(_.strangerBytes) == Seq.fill(seen)(0L))
+      assert(reader.others().size == 2)
+    }
+  }
+
   test("a symlink in place of the folder is refused") {
     TempFolder { path =>
       Files.createSymbolicLink(path, Files.createDirectory(path.resolveSibling("elsewhere")))

@@ -28,6 +28,8 @@ FIXED = "The most workers that cannot run out"
 
 # The README's rows: how each one's name starts, the job, and what it is compared with.
 HEADLINES = [
+    ("A batch job beside", "A batch job that shares a card with a notebook", "Half a card each"),
+    ("Two equal", "Two equal applications that crowd one card", "Half a card each"),
     ("Unedited MiniLM", "Unedited MiniLM under `autoLease`, with memory to spare", "No plugin"),
     ("Its model loads", "The same, counting model loads", "No plugin"),
     (
@@ -89,18 +91,19 @@ def main():
             unedited += automatic.minilm(sessions)
     unedited += automatic.throughput() if unedited else []
     unedited += automatic.large_model() if "model" in parts else []
-    unedited += sharing.measure() if "sharing" in parts else []
+    shared = sharing.measure() if "sharing" in parts else []
     results += throughput.measure() if "throughput" in parts else []
     text = (
         f"Measured on {os.cpu_count()} {platform.machine()} cores with Spark {pyspark.__version__} "
         f"and Python {platform.python_version()}, on the simulated GPU.\n\n{rows.table(results)}\n"
         f"\n{loans}\n"
     )
-    print(text, rows.table(unedited), sep="\n")
+    print(text, rows.table(unedited), rows.table(shared), sep="\n\n")
     if not only:
         write_between_marks(PERFORMANCE, text)
         write_between_marks(PERFORMANCE, f"{rows.table(unedited)}\n", "automatic")
-        write_between_marks(ROOT / "README.md", headline(results + unedited))
+        write_between_marks(PERFORMANCE, f"{rows.table(shared)}\n", "sharing")
+        write_between_marks(ROOT / "README.md", headline(results + unedited + shared))
         rows.plot(results, PERFORMANCE.with_suffix(".png"))
 
 

@@ -30,8 +30,12 @@ def test_executors_spread_and_one_with_no_room_waits_for_it(sessions, start, nod
     holder = f"{context.applicationId} ({context.appName}, user {user}) executor"
     assert any(f"{holder} {gpu.executor_id} with 14972 MiB" in sessions.log() for gpu in gpus)
 
+    def holders():
+        """The one that waits has a file too."""
+        return {r.gpu: r.pid for r in live(node_dir) if r.budget_bytes}
+
     workers = {seen.uuid: seen for seen in all_at_once(spark, 2, fill)}
-    jvms = {reservation.gpu: reservation.pid for reservation in live(node_dir)}
+    jvms = holders()
     for card in (0, 1):
         worker = workers[host.uuid(card)]
         assert (worker.device, worker.visible, worker.mb) == (0, host.uuid(card), 6330)
@@ -39,7 +43,7 @@ def test_executors_spread_and_one_with_no_room_waits_for_it(sessions, start, nod
         assert set(host.processes(card)) == {jvms[host.uuid(card)], worker.pid}
 
     os.kill(jvms[host.uuid(0)], signal.SIGKILL)
-    eventually(lambda: {r.pid for r in live(node_dir)} - set(jvms.values()))
+    eventually(lambda: set(holders().values()) - set(jvms.values()))
     assert budgets_mb(node_dir) == [14972, 14972]
     assert host.failed_allocations() == 0
 

@@ -10,7 +10,7 @@ final class SimCard(
     host: SimHost,
     id: String,
     private val workers: () => Iterable[SimWorker],
-    pool: Option[SimPool]) {
+    val pool: Option[SimPool]) {
   import host.totalBytes
 
   host.cards(id) = this
@@ -37,6 +37,9 @@ final class SimCard(
   def poolAtFault: Boolean = poolIsBroken || pool.exists(_.pinnedBytes > 0)
 
   def poolIsBroken: Boolean = pool.exists(_.broken)
+
+  def heldInVainNextDoor: Boolean =
+    host.cards.values.exists(c => c != this && c.pool.exists(_.heldInVain))
 
   def uncappedNextDoor: Boolean = pidsHidden && host.cards.values.exists { c =>
     c != this && c.workers().exists(w => w.loadedWithNoLease || w.untrackedBytes > 0)

@@ -39,6 +39,9 @@ final class SimPool(sizeBytes: Long, send: Event => Unit, grew: () => Unit, spli
 
   def holdsUp(task: SimTask): Boolean = short.contains(task) || queued(task)
 
+  /** What cannot spill is held by a task that can never finish. */
+  def heldInVain: Boolean = held.exists { case (task, n) => n > 0 && !task.stage.plan.feasible }
+
   private def limitBytes = sizeBytes - takenBytes
 
   private def usedBytes = held.values.sum + spillableBytes

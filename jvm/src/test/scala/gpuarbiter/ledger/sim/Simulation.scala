@@ -432,7 +432,8 @@ final class Simulation(
    * when it is in a deadlock, beside leftovers, or its worker passes for a stranger.
    * Nor can a child that has outlived its task.
    * Under lending it may also fail if the pool is at fault, or is held by a task that has been
-   * preempted too often. With pids hidden, a stranger that fills the card can pass for its own memory,
+   * preempted too often, or has used up its re-runs beside a neighbour's pool that a hopeless task
+   * holds. With pids hidden, a stranger that fills the card can pass for its own memory,
    * and what no cap sees in a neighbour's worker can pass for a stranger's.
    */
   private def judge(refuse: Decision.Refuse, task: SimTask): Unit = {
@@ -455,7 +456,8 @@ final class Simulation(
         !plan.feasible && card.unretirableNextDoor
       case Refusal.Deadlock =>
         plan.barrier || !spark.running.contains(task) || card.uncappedNextDoor ||
-        host.cards.values.exists(c => c != card && c.poolIsBroken)
+        host.cards.values.exists(c => c != card && c.poolIsBroken) ||
+        card.heldInVainNextDoor && task.stage.runs(task.partition) > Task.MaxAttempts
       case Refusal.Cancelled | Refusal.Full => true
     }
     demand(

@@ -74,16 +74,18 @@ def run(shape, way, repeats, start):
 
 def throughput():
     """The three ways of one job run at the same time, each on a card of its own."""
+    reruns = []
     for shape, words in WORDS.items():
         ways = run_at_once({(shape, way): (way, 3) for way in ("exact", "cupy", "torch")}, run)
-        for way, library, other, beside, speed in (
-            ("cupy", "CuPy", "exact", "exact sizes", 0.9),
-            ("torch", "PyTorch", "cupy", "unedited CuPy", 0.9),
+        for way, library, other, beside in (
+            ("cupy", "CuPy", "exact", "exact sizes"),
+            ("torch", "PyTorch", "cupy", "unedited CuPy"),
         ):
             seconds, preemptions = ways[shape, way]
             work = f"Unedited {library}: {words}"
-            yield Row(work, "s", seconds, beside, ways[shape, other][0], at_least=speed)
-            yield Row("Its tasks run again, in the worst run", "", [max(preemptions)], at_most=12)
+            yield Row(work, "s", seconds, beside, ways[shape, other][0], at_least=0.9)
+            reruns += preemptions
+    yield Row("Tasks run again, in the worst of those runs", "", [max(reruns)], at_most=12)
 
 
 def stream(sessions):

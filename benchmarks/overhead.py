@@ -138,8 +138,8 @@ def whole_jobs(sessions):
         for samples, lease in kinds:
             job(spark, lease)
             samples.append((job(spark, lease) + job(spark, lease)) / 2)
-    yield Row("A job that never leases", "s", idle, "no plugin", none, noisy=True)
-    yield Row("A job that leases each batch", "s", leasing, "no plugin", none, noisy=True)
+    yield Row("A job that never leases", "s", idle, "no plugin", none)
+    yield Row("A job that leases each batch", "s", leasing, "no plugin", none)
 
 
 def ledger():

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from dataclasses import dataclass
-
-from scipy import stats
 
 
 @dataclass
 class Row:
-    """Samples of ours and of what it is set beside. The target bounds `figure`.
+    """Samples of ours and of what it is set beside. The target bounds the result.
 
-    An `at_least` of 0 is no target, but shows the figure as a throughput.
+    An `at_least` of 0 is no target, but shows the result as a throughput.
     """
 
     work: str
@@ -25,23 +22,41 @@ class Row:
     at_least: float | None = None
     # No schedule could take less.
     lower_bound: float | None = None
-    # The samples vary by more than the difference in question, so the result has no verdict.
-    noisy: bool = False
 
     @property
-    def figure(self):
-        """Our cost over theirs; theirs over ours where more is better; or just ours."""
-        ours = statistics.median(self.ours)
+    def bounds(self):
+        """The least and the most that the samples allow the result to be.
+
+        It is our cost over theirs; theirs over ours where more is better; or just ours.
+        """
+        ours = _bounds(self.ours)
         if not self.beside:
             return ours
-        theirs = statistics.median(self.theirs)
-        return ours / theirs if self.at_least is None else theirs / ours
+        theirs = _bounds(self.theirs)
+        over, under = (ours, theirs) if self.at_least is None else (theirs, ours)
+        return over[0] / under[1], over[1] / under[0]
 
     @property
-    def met(self):
+    def ratio(self):
+        digits = 2 if self.bounds[0] < 1.5 else 1
+        return " to ".join(dict.fromkeys(f"{x:.{digits}f}x" for x in self.bounds))
+
+    @property
+    def target(self):
         if self.at_least:
-            return self.figure >= self.at_least
-        return None if self.at_most is None else self.figure <= self.at_most
+            return f"at least {self.at_least:g}"
+        return "" if self.at_most is None else f"at most {self.at_most:g}"
+
+    @property
+    def verdict(self):
+        met = {x >= self.at_least if self.at_least else x <= self.at_most for x in self.bounds}
+        return "unclear" if len(met) > 1 else "met" if met.pop() else "missed"
+
+
+def _bounds(samples):
+    """The quartiles of many samples, or the range of a few."""
+    cuts = statistics.quantiles(samples) if len(samples) > 4 else sorted(samples)
+    return cuts[0], cuts[-1]
 
 
 def _number(value):
@@ -49,39 +64,25 @@ def _number(value):
 
 
 def spread(samples, unit):
-    """The median, with the quartiles of many samples or the range of a few."""
     text = f"{_number(statistics.median(samples))} {unit}".strip()
-    if len(samples) == 1:
+    low, high = _bounds(samples)
+    if low == high:
         return text
-    low, _, high = (
-        statistics.quantiles(samples) if len(samples) > 4 else (min(samples), 0, max(samples))
-    )
     return f"{text} ({_number(low)} to {_number(high)}, n={len(samples)})"
 
 
-def _interval(row):
-    """Welch's 95% interval for the ratio of the geometric means."""
-    logs = ([math.log(sample) for sample in samples] for samples in (row.ours, row.theirs))
-    low, high = stats.ttest_ind(*logs, equal_var=False).confidence_interval()
-    return f"{math.exp(low):.2f}x to {math.exp(high):.2f}x"
-
-
 def table(rows):
-    lines = ["| Work | Ours | Lower bound | Beside | Result | Target | Met |", "|---" * 7 + "|"]
+    lines = ["| Work | Ours | Beside | Ratio | Target |", "|---" * 5 + "|"]
     for row in rows:
-        suffix = "x" if row.beside else f" {row.unit}".rstrip()
-        beside = f"{row.beside}: {spread(row.theirs, row.unit)}" if row.beside else ""
-        result = f"{_number(row.figure)}{suffix}" + (
-            "" if row.at_least is None else " the throughput"
-        )
-        result = _interval(row) if row.noisy else result
-        bound = f"{_number(row.lower_bound)} {row.unit}" if row.lower_bound else ""
-        target = f"at least {row.at_least:g}" if row.at_least else f"at most {row.at_most or 0:g}"
-        verdict = (
-            "| |" if row.met is None else f"{target}{suffix} | {'yes' if row.met else '**no**'} |"
-        )
         ours = spread(row.ours, row.unit)
-        lines.append(f"| {row.work} | {ours} | {bound} | {beside} | {result} | {verdict}")
+        if row.lower_bound:
+            ours += f"; bound {_number(row.lower_bound)} {row.unit}"
+        beside, ratio, unit = "", "", f" {row.unit}".rstrip()
+        if row.beside:
+            beside, unit = f"{row.beside}: {spread(row.theirs, row.unit)}", "x"
+            ratio = row.ratio + ("" if row.at_least is None else " the throughput")
+        target = row.target and f"{row.target}{unit}: {row.verdict}"
+        lines.append(f"| {row.work} | {ours} | {beside} | {ratio} | {target} |")
     return "\n".join(lines)
 
 
@@ -91,14 +92,12 @@ def plot(rows, path):
     matplotlib.use("Agg")
     from matplotlib import pyplot
 
-    rows = [row for row in rows if row.beside and row.met is not None][::-1]
+    rows = [row for row in rows if row.beside and row.target][::-1]
     figure, axes = pyplot.subplots(figsize=(10, 0.45 * len(rows) + 1.4), layout="constrained")
     for y, row in enumerate(rows):
-        theirs = statistics.median(row.theirs)
-        costs = sorted(sample / theirs for sample in row.ours)
-        quarter = len(costs) // 4
-        axes.plot([costs[quarter], costs[-1 - quarter]], [y, y], color="gray")
-        axes.plot(statistics.median(costs), y, "o", color="tab:blue" if row.met else "tab:red")
+        costs = [1 / x if row.at_least else x for x in row.bounds]
+        color = {"met": "tab:blue", "unclear": "gray", "missed": "tab:red"}[row.verdict]
+        axes.plot(costs, [y, y], "o-", color=color, markersize=4)
         axes.plot(row.at_most or 1 / row.at_least, y, "|", color="black", markersize=16)
     axes.set_yticks(
         range(len(rows)), [f"{row.work}\nbeside {row.beside}" for row in rows], fontsize=8

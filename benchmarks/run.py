@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import re
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -24,24 +25,6 @@ from simgpu import Host, exact_card  # noqa: E402
 from support.sessions import Sessions  # noqa: E402
 
 PERFORMANCE = ROOT / "docs/internals/performance.md"
-FIXED = "The most workers that cannot run out"
-
-# The README's rows: how each one's name starts, the job, and what it is compared with.
-HEADLINES = [
-    ("A batch job beside", "A batch job that shares a card with a notebook", "Half a card each"),
-    ("Two equal", "Two equal applications that crowd one card", "Half a card each"),
-    ("Unedited MiniLM", "Unedited MiniLM under `autoLease`, with memory to spare", "No plugin"),
-    ("Its model loads", "The same, counting model loads", "No plugin"),
-    (
-        "Unedited CuPy: 5%",
-        "400 unedited CuPy tasks under `autoLease`: 5% need 9000, the rest 1200",
-        "Leases with exact sizes",
-    ),
-    ("Unedited PyTorch: 5%", "The same in unedited PyTorch", "Unedited CuPy"),
-    ("400 tasks: 5%", "400 tasks with exact sizes: 5% ask 9000, the rest 1200", FIXED),
-    ("400 tasks: sizes", "The same, with sizes from 1000 to 8000", FIXED),
-    ("400 tasks: all", "The same, if all ask 2800", FIXED),
-]
 
 
 def write_between_marks(page, text, mark="make bench"):
@@ -53,18 +36,24 @@ def headline(results):
     def row(start):
         return next(row for row in results if row.work.startswith(start))
 
-    lines = ["| Job | Compared with | Result |", "|---|---|---|"]
-    for start, job, beside in HEADLINES:
-        found = row(start)
-        measure = "throughput" if found.at_least else "time" if found.unit else "loads"
-        lines.append(f"| {job} | {beside} | {found.figure:.2f}x the {measure} |")
-    without, within = row("Skewed tasks out").figure, row("Tasks out").figure
-    lines += [
-        "",
-        f"With no plugin, {without:.0f} of the 400 tasks that need 9000 or 1200 ran out of memory; "
-        f"under leases, {within:.0f}.",
-    ]
-    return "\n".join(lines) + "\n"
+    def median(samples):
+        return f"{statistics.median(samples):.0f}"
+
+    loads = row("The loads that it begins")
+    return f"""\
+- **A job that finishes.** Of 400 tasks, 5% need 9000 MiB and the rest 1200. With no plugin, \
+{median(row("Skewed tasks out").ours)} run out of memory; under leases, \
+{median(row("Tasks out").ours)}. They have {row("400 tasks: 5%").ratio} the throughput of the \
+most workers that cannot run out.
+- **A model that stays loaded.** 48 unedited tasks on four slots need a model that fits only once. \
+They begin {median(loads.ours)} loads in all.
+- **A card that is shared.** A batch job beside a notebook has {row("A batch job beside").ratio} \
+the throughput that it has on half of the card. Two equal applications that crowd a card take \
+{row("Two equal").ratio} their time on halves.
+- **The cost.** With memory to spare, unedited MiniLM takes {row("Unedited MiniLM").ratio} its \
+time with no plugin. On a full card, unedited CuPy has {row("Unedited CuPy: 5%").ratio} the \
+throughput of leases with exact sizes.
+"""
 
 
 def main():

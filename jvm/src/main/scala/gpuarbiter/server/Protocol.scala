@@ -8,7 +8,14 @@ import com.fasterxml.jackson.databind.node.ObjectNode
 import gpuarbiter.ledger.{Ask, Decision, LeaseStats, Library, Mishap, Room, Size, Usage}
 import gpuarbiter.text.Text
 
-/** The JSON inside the frames, and a worker's ticket. See docs/internals/protocol.md. */
+/**
+ * The JSON inside the frames, and a worker's ticket. See docs/internals/protocol.md.
+ *
+ * An `ask` replaces an unanswered one. Its `nested` is the thread's open leases, `pinned` is cache
+ * that it cannot free, and `more` is the allocation in hand. An `ask` or a `report` gives up the grant
+ * beyond the open leases, but a `report` that crosses an answer is ignored. Of what a `surveyed` says
+ * is `held`, `least` is sure to be on the card and `live` is not cache.
+ */
 object Protocol {
   val Version = 11
 

@@ -4,29 +4,41 @@ package gpuarbiter.ledger.state
 private[ledger] sealed abstract class Phase(val kind: Phase.Kind)
 
 private[ledger] object Phase {
+
+  /** It works for a task. */
   final case class Running(task: Task) extends Phase(Kind.Running)
+
+  /** It has asked, and has had no answer. */
   final case class Waiting(request: Request) extends Phase(Kind.Waiting)
+
+  /** It has no task. An account starts here. */
   case object Idle extends Phase(Kind.Idle)
+
+  /** It could not be retired, since a task has yet to read all of its output. */
   final case class Draining(task: Task) extends Phase(Kind.Draining)
+
+  /** It cannot be retired: it is a child process, or has one. */
   case object Staying extends Phase(Kind.Staying)
+
+  /** Spark has closed it. A last message may still be on its way. */
   case object Exiting extends Phase(Kind.Exiting)
+
+  /** It has ended. For up to 5 s it is charged what the card still shows. */
   case object Gone extends Phase(Kind.Gone)
 
   /** A row of the table below. */
-  sealed abstract class Kind(val meaning: String)
+  sealed trait Kind
 
   object Kind {
-    case object Running extends Kind("It works for a task.")
-    case object Waiting extends Kind("It has asked, and has had no answer.")
-    case object Idle extends Kind("It has no task. An account starts here.")
-    case object Draining
-        extends Kind("It could not be retired, since a task has yet to read all of its output.")
-    case object Staying extends Kind("It cannot be retired: it is a child process, or has one.")
-    case object Exiting extends Kind("Spark has closed it. A last message may still be on its way.")
-    case object Gone
-        extends Kind("It has ended. For up to 5 s it is charged what the card still shows.")
+    case object Running extends Kind
+    case object Waiting extends Kind
+    case object Idle extends Kind
+    case object Draining extends Kind
+    case object Staying extends Kind
+    case object Exiting extends Kind
+    case object Gone extends Kind
 
-    /** Every change that may happen. docs/internals/architecture.md shows this table. */
+    /** Every change that may happen. */
     val changes: List[(Kind, List[Kind])] = List(
       Idle -> List(Running, Waiting, Draining, Staying, Exiting, Gone),
       Running -> List(Running, Waiting, Idle, Exiting, Gone),

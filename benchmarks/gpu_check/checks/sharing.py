@@ -64,4 +64,4 @@ def check_which_card(bench):
 def look_for_cards():
     found, started = following.uuids(), _cuda.has_started()
     with multiprocessing.get_context("fork").Pool(1) as child:
-        return found, started, child.apply(steps.can_allocate, [2])
+        return found, started, not started and child.apply(steps.can_allocate, [2])

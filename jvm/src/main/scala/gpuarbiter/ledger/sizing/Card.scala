@@ -18,7 +18,7 @@ private[ledger] final class Card(state: LedgerState, reading: Reading) {
   private val accounts = state.accounts.values.filter(_.phase != Phase.Gone).toList
   private val neighbours = {
     lazy val use = state.neighbourUse(reading)
-    state.tenancy.neighbours.all.map(n => n.standing -> use(n.id))
+    state.countedNeighbours.map(n => n.standing -> use(n.id))
   }
 
   /** A library that nothing caps could take what is promised, so it keeps to the ledger's sums. */

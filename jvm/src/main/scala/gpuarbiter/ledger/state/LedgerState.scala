@@ -3,7 +3,7 @@ package gpuarbiter.ledger.state
 import scala.collection.mutable
 
 import gpuarbiter.budget.{Bounds, Floors, Sizes, Split}
-import gpuarbiter.ledger.{Reading, SharedCard, Standing, Timing}
+import gpuarbiter.ledger.{Neighbour, Reading, SharedCard, Standing, Timing}
 import gpuarbiter.ledger.Timing._
 
 /**
@@ -130,7 +130,7 @@ private[ledger] final class LedgerState(
     import tenancy.neighbours
     val keptBytes =
       if (shared.isDefined) neighbours.firmBytes + neighbours.stayingBytes
-      else neighbours.living.map(_.standing.mostBytes).sum
+      else countedNeighbours.map(_.standing.mostBytes).sum
     val usableBytes = shared.map(_.usableBytes).orElse(reading.map(_.card.usableBytes))
     val roomBytes = usableBytes.map(_ - keptBytes - strangerBytes - jvmOverBytes)
     roomBytes.map(split.budgetBytes - _).filter(_ > noiseBytes).getOrElse(0)
@@ -177,9 +177,17 @@ private[ledger] final class LedgerState(
   def anyProgressMs: Long =
     if (neighbourBytes > 0) progressMs.max(tenancy.progressMs) else progressMs
 
-  /** What each neighbour had on the card. One that has ended may still have had all of its budget. */
+  /**
+   * Those whose budgets are counted, and so may explain memory on the card. A set budget does not
+   * yield to one that has ended, whose successor may already have its place: what is left of that
+   * one is a stranger's.
+   */
+  def countedNeighbours: List[Neighbour] =
+    if (shared.isDefined) tenancy.neighbours.all else tenancy.neighbours.living
+
+  /** What each had on the card. One that has ended may still have had all of its budget. */
   def neighbourUse(reading: Reading): Map[String, Bounds] =
-    tenancy.neighbours.all.map(n => n.id -> Bounds(0, n.standing.budgetBytes)).toMap ++
+    countedNeighbours.map(n => n.id -> Bounds(0, n.standing.budgetBytes)).toMap ++
       reading.neighbours
 
   /** The same in all, with each taken at its word as far as the reading allows. */

@@ -1,6 +1,7 @@
 package gpuarbiter.ledger
 
 import gpuarbiter.TimedSuite
+import gpuarbiter.budget.Sizes.MiB
 
 /** How waits end when no holder ends them. */
 class ReclaimSuite extends TimedSuite {
@@ -198,6 +199,20 @@ class ReclaimSuite extends TimedSuite {
     assert(s.refused.isEmpty)
     s.pass(50)
     assert(s.refused == List(2 -> Refusal.Timeout))
+  }
+
+  test("a task's leases are too large together only once its worker has answered the recall") {
+    val s = new Script
+    s.ask(1, 6000)
+    s.parked += 1
+    s.askInAnotherThread(1, 6000)
+    s.stopped += 1
+    s.pass(5000)
+    assert(s.refused.isEmpty)
+    s.stopped -= 1
+    s.submit(Event.Reported(1, Some(1L), Usage(6000 * MiB, 6000 * MiB, 6000 * MiB), true, true))
+    s.pass(500)
+    assert(s.refused == List(1 -> Refusal.TooLarge))
   }
 
   test("a thread that waits for another thread's lease does not blame strangers") {

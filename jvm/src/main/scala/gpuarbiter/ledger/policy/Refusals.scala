@@ -15,7 +15,7 @@ private[ledger] final class Refusals(s: Situation) {
 
   /** The refusal that ends a deadlock, when nothing else has. */
   def toEnd(deadlock: Deadlock): Option[Action] = deadlock match {
-    case Deadlock.WithinGroup(g) if !g.requests.exists(needs.awaitsSecondReading) =>
+    case Deadlock.WithinGroup(g) if !g.requests.exists(needs.awaitsSecondReading) && answered(g) =>
       val r = g.requests.last
       Some(Refuse(r, Refusal.TooLarge, wording.tooLargeTogether(r, needs.leastBytes(g))))
     // It would fit in fresh workers, but cannot run again.
@@ -36,6 +36,9 @@ private[ledger] final class Refusals(s: Situation) {
       Some(Refuse(r, Refusal.TooLarge, wording.unlent(r)))
     case _ => None
   }
+
+  /** Until a worker answers, its grant may be that of a block which has ended. Ranks may spin. */
+  private def answered(g: Group) = g.barrier || g.accounts.forall(_.recalled.forall(_.answered))
 
   private def leftovers(g: Group) = Holdings(g.accounts.flatMap(_.holdings.parts))
     .filter(owner => !g.requests.exists(_.owner.includes(owner)))

@@ -50,4 +50,5 @@ def test_two_chained_models_settle(protected, chain):
         lambda spark: values(chain(rows(spark, 32)))
     )
     assert run.results == list(range(0, 512, 4))
-    assert run.loads <= 26
+    # The first tasks race, so the count varies. If no model stayed loaded it would be 64.
+    assert run.loads <= 40

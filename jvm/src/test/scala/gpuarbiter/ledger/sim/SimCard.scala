@@ -10,7 +10,7 @@ final class SimCard(
     host: SimHost,
     id: String,
     private val workers: () => Iterable[SimWorker],
-    val pool: Option[SimPool]) {
+    private val pool: Option[SimPool]) {
   import host.totalBytes
 
   host.cards(id) = this
@@ -38,16 +38,17 @@ final class SimCard(
 
   def poolIsBroken: Boolean = pool.exists(_.broken)
 
-  def heldInVainNextDoor: Boolean =
-    host.cards.values.exists(c => c != this && c.pool.exists(_.heldInVain))
+  private def nextDoor = host.cards.values.filter(_ != this)
 
-  def uncappedNextDoor: Boolean = pidsHidden && host.cards.values.exists { c =>
-    c != this && c.workers().exists(w => w.loadedWithNoLease || w.untrackedBytes > 0)
-  }
+  def poolBrokenNextDoor: Boolean = nextDoor.exists(_.poolIsBroken)
+
+  def heldInVainNextDoor: Boolean = nextDoor.flatMap(_.pool).exists(_.heldInVain)
+
+  def uncappedNextDoor: Boolean = pidsHidden &&
+    nextDoor.flatMap(_.workers()).exists(w => w.loadedWithNoLease || w.untrackedBytes > 0)
 
   def unretirableNextDoor: Boolean =
-    host.cards.values.exists(c =>
-      c != this && c.workers().exists(_.children.exists(_.exitMs.isEmpty)))
+    nextDoor.flatMap(_.workers()).exists(_.children.exists(_.exitMs.isEmpty))
 
   def kill(): Unit = {
     killed = true

@@ -456,7 +456,7 @@ final class Simulation(
         !plan.feasible && card.unretirableNextDoor
       case Refusal.Deadlock =>
         plan.barrier || !spark.running.contains(task) || card.uncappedNextDoor ||
-        host.cards.values.exists(c => c != card && c.poolIsBroken) ||
+        card.poolBrokenNextDoor ||
         card.heldInVainNextDoor && task.stage.runs(task.partition) > Task.MaxAttempts
       case Refusal.Cancelled | Refusal.Full => true
     }

@@ -42,7 +42,7 @@ def headline(results):
     loads = row("The loads that it begins")
     return f"""\
 - **A job that finishes.** Of 400 tasks, 5% need 9000 MiB and the rest 1200. With no plugin, \
-{median(row("Skewed tasks out").ours)} run out of memory; under leases, \
+{median(row("Skewed tasks out").ours)} run out of memory; under leases with a size, \
 {median(row("Tasks out").ours)}. They have {row("400 tasks: 5%").ratio} the throughput of the \
 most workers that cannot run out.
 - **A model that stays loaded.** 48 unedited tasks on four slots need a model that fits only once. \

@@ -119,20 +119,21 @@ class ReadingsSuite extends TimedSuite {
     assert(s.inside(2) == 8000)
   }
 
-  either("with a set budget, that does not pass for an ended neighbour's") { hidden =>
-    val s = new Script().follow(hidden)
-    s.use(1, 8000)
-    s.pass(3000)
-    s.submit(Event.Met(Seq(Neighbour("b", "b", Standing.firm(10000 * MiB, 0), 0))))
-    s.submit(Event.Met(Nil))
-    s.exit(1)
-    s.strangerMb = 8600
-    s.ask(2, 8000)
-    s.pass(500)
-    assert(s.waiting == Set(2))
-    s.strangerMb = 0
-    s.pass(100)
-    assert(s.inside(2) == 8000)
+  either("with a set budget, a dead worker's memory is not taken for a dead neighbour's") {
+    hidden =>
+      val s = new Script().follow(hidden)
+      s.use(1, 8000)
+      s.pass(3000)
+      s.submit(Event.Met(Seq(Neighbour("b", "b", Standing.firm(10000 * MiB, 0), 0))))
+      s.submit(Event.Met(Nil))
+      s.exit(1)
+      s.strangerMb = 8600
+      s.ask(2, 8000)
+      s.pass(500)
+      assert(s.waiting == Set(2))
+      s.strangerMb = 0
+      s.pass(100)
+      assert(s.inside(2) == 8000)
   }
 
   test("a worker that is still listed after its exit does not hide a stranger") {

@@ -37,7 +37,10 @@ private[ledger] final class Refusals(s: Situation) {
     case _ => None
   }
 
-  /** Until a worker answers, its grant may be that of a block which has ended. Ranks may spin. */
+  /**
+   * A grant outlasts its block, so only the answer to a recall shows that a lease is still open.
+   * Barrier tasks are not waited for, since they can spin in native code and never answer.
+   */
   private def answered(g: Group) = g.barrier || g.accounts.forall(_.recalled.forall(_.answered))
 
   private def leftovers(g: Group) = Holdings(g.accounts.flatMap(_.holdings.parts))

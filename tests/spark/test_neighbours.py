@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpu_arbiter import LeaseTimeoutError, gpu_lease, jar_path
+from gpu_arbiter import LeaseTimeoutError, gpu_lease, jar_path, status
 from simgpu import exact_card
 from support.sessions import gpu_status, in_background, run_tasks
 from support.work import allocate, eventually, hold, holding, most_at_once
@@ -74,6 +74,30 @@ def test_a_stranger_that_comes_later_is_waited_for_and_named(sessions):
         eventually(lambda: [w for w in gpu_status(spark).waiters if w.wait_s > 0.5])
     patient.result()
     assert sessions.host.failed_allocations() == 0
+
+
+def test_a_task_with_no_context_is_not_killed_behind_a_stranger(sessions, shorten_timings):
+    def killed_or_waited():
+        return status(spark).totals.preemptions or [
+            w for w in gpu_status(spark).waiters if w.wait_s > 4
+        ]
+
+    shorten_timings(starvationMs=2000)
+    spark = sessions.start("local[1]", autoLease="true")
+    run_tasks(spark, 1, lambda _: None)
+    with sessions.host.stranger(9000):
+        eventually(lambda: gpu_status(spark).stranger_mb >= 9000)
+        patient = in_background(run_tasks, spark, 1, lambda _: allocate(8000).nbytes)
+        eventually(killed_or_waited)
+    assert patient.result() and status(spark).totals.preemptions == 0
+
+
+def test_a_stranger_that_came_first_is_named_in_a_refusal(sessions):
+    with sessions.host.stranger(9000):
+        spark = sessions.start("local[1]", autoLease="true")
+        for work in (lambda _: allocate(8000).nbytes, lambda _: hold(8000, 0)):
+            with pytest.raises(Exception, match="other processes have had 900. MiB of it"):
+                run_tasks(spark, 1, work)
 
 
 def test_a_small_context_is_charged_no_less_than_the_setting(sessions):

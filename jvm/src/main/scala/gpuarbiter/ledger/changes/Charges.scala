@@ -139,9 +139,13 @@ private[changes] final class Charges(
     val contexts = accounts.filter(_.warm).flatMap(_.contextMs)
     state.contextsKnown ||= contexts.nonEmpty && contexts.max <= reading.beganMs
     if (chargeBytes < beforeBytes - state.noiseBytes) state.progressMs = state.nowMs
-    if (state.accounts.values.forall(_.totalBytes == 0) && state.neighbourBytes == 0)
+    if (state.accounts.values.forall(offCard(_, reading)) && state.neighbourBytes == 0)
       state.strangersSeenMs = state.nowMs
   }
+
+  /** A worker can be charged for a context, and then wait before it has made one. */
+  private def offCard(a: Account, reading: Reading) = a.totalBytes == 0 ||
+    a.request.exists(!_.ask.hasContext) && a.untrackedBytes == 0 && !reading.parents(a.pid)
 
   /** With no more readings to come, workers are taken at their word. */
   def endReadings(): Unit = {

@@ -12,7 +12,7 @@ private[ledger] final case class Obstacle(
 
 private[ledger] object Obstacle {
   private val StuckInRapids = "Find out which RAPIDS tasks are stuck"
-  val HiddenPids = "The driver does not list this container's processes"
+  val HiddenPids = "NVML has listed none of this executor's processes"
 
   val Holders = Obstacle("other workers hold the memory")
   val OwnThread = Obstacle("another thread of its worker keeps its lease", "End that lease first")

@@ -79,11 +79,19 @@ private[ledger] final class Wording(needs: Needs, place: String) {
     .sortBy(_.standing.firmBytes)
     .lastOption
 
+  /** They are left out of a budget that follows use, and it would fit without them. */
+  private def strangersCameFirst(neededBytes: Long) =
+    state.shared.isDefined && state.firstStrangerBytes > state.noiseBytes &&
+      neededBytes <= split.pythonBytes + state.firstStrangerBytes
+
   private def enlarge(neededBytes: Long): String =
     if (state.loan.ended) "restart the executor: a fault stopped RAPIDS from lending it more"
     else if (firmNeighbour.isDefined && neededBytes <= split.pythonBytes + neighbours.firmBytes) {
       s"use another GPU: ${firmNeighbour.get.name} keeps " +
         s"${mib(firmNeighbour.get.standing.firmBytes)} MiB of this one for life, as its budget or its RAPIDS pool"
+    } else if (strangersCameFirst(neededBytes)) {
+      s"free the GPU: other processes have had ${mib(state.firstStrangerBytes)} MiB of it since " +
+        "before the executor started. `gpu-arbiter status` names them"
     } else if (split.lendingWouldFit(neededBytes)) {
       s"${split.remedy(neededBytes)}.\n  It would also fit with spark.gpuArbiter.lending=true, " +
         "under which RAPIDS lends its pool to Python"

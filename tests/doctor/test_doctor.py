@@ -11,6 +11,7 @@ import pyspark
 import pytest
 
 from gpu_arbiter.cli import main
+from hosts.peers import peer
 from simgpu import exact_card
 from support.sessions import PLUGIN, RAPIDS, ROOT, environment
 
@@ -117,6 +118,23 @@ def test_each_job_of_a_script_is_judged_over_the_clusters_defaults(doctor, tmp_p
     assert code == 1 and len(found) == len(expected)
     for line, (start, part) in zip(found, expected):
         assert line.startswith(start) and part in line
+
+
+def test_a_script_alone_is_judged_over_sparks_default_file(doctor, tmp_path):
+    (tmp_path / "spark-defaults.conf").write_text(f"spark.plugins.defaultList {PLUGIN}\n")
+    (tmp_path / "job.sh").write_text("spark-submit --conf spark.gpuArbiter.headroom=1g a.py\n")
+    code, lines = doctor("--properties-file", str(tmp_path / "job.sh"))
+    assert code == 0 and "spark-defaults.conf, then" in lines[0] and "1024 headroom" in lines[1]
+
+
+def test_what_executors_hold_now_is_left_out_but_not_what_strangers_do(doctor, host, tmp_path):
+    folder = tmp_path / "node"
+    conf = ["--conf", SOUND, "--conf", f"spark.gpuArbiter.nodeDir={folder}"]
+    with host.stranger(13000) as jvm, host.stranger(1000):
+        assert doctor(*conf)[0] == 1 and not folder.exists()
+        with peer(folder, host.uuid(), 13000, pid=jvm):
+            code, lines = doctor(*conf)
+    assert code == 0 and "13972 budget" in lines[1]
 
 
 def test_values_that_were_not_expanded_are_listed_and_never_called_sound(doctor, tmp_path):

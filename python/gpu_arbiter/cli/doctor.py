@@ -17,6 +17,7 @@ from typing import Any
 from gpu_arbiter._driver.session import jar_path, spark_home
 from gpu_arbiter._worker.diagnosis import old_driver
 from gpu_arbiter.cli import forms, layers
+from gpu_arbiter.cli.forms import scripts
 from gpu_arbiter.cli.forms.contents import PLACEHOLDER, UNKNOWN, Contents, Unreadable
 from gpu_arbiter.cli.options import conf_pair
 
@@ -32,8 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--properties-file",
         action="append",
         metavar="FILE",
-        help="read this instead of spark-defaults.conf: properties, a script, a SparkApplication's "
-        "YAML, or EMR's or Databricks's JSON. Repeat it to lay later files over earlier ones",
+        help="read this instead of spark-defaults.conf: properties, a SparkApplication's YAML, or "
+        "EMR's or Databricks's JSON. Or a script, which is read over that file. Repeat it to lay "
+        "later files over earlier ones",
     )
     parser.add_argument(
         "--conf",
@@ -55,6 +57,10 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     paths = arguments.properties_file or _default_files()
     try:
         files = [(path, _read(path, index > 0)) for index, path in enumerate(paths)]
+        if files and files[0][1].form == scripts.FORM:
+            files[:0] = [
+                (path, _read(path, False)) for path in _default_files() if path not in paths
+            ]
         setups = layers.setups(files, dict(arguments.conf))
         confs = [setup.conf | ({UNKNOWN: UNKNOWN} if setup.partial else {}) for setup in setups]
         answers = _ask_jar({"confs": confs, "device_memory": arguments.device_memory})

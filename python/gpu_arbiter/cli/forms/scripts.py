@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from gpu_arbiter.cli.forms.contents import PLACEHOLDER, Contents, Unreadable
 
+FORM = "spark-submit's options"
+
 _LAUNCHERS = r"spark\d?-(submit|shell|sql)|pyspark|sparkR|start-(thrift|connect-)server\.sh"
 HINT = re.compile(rf"(?<![\w.-])({_LAUNCHERS}|--conf|--master)(?![\w.-])")
 _SETTING = re.compile(r"(?<![\w./-])spark\.[\w.-]+[\s=]|spark-submit\s+-")
@@ -26,7 +28,7 @@ _TOKEN = re.compile(
 
 
 def read(text: str, over_others: bool) -> Contents:
-    file = Contents("spark-submit's options")
+    file = Contents(FORM)
     commands = [(line, words, _launcher(words)) for line, words in _commands(text + "\n", file)]
     # Pasted options have no launcher, and a wrapper of the user's own has an unknown one.
     wrapped = all(start is None for _, _, start in commands)

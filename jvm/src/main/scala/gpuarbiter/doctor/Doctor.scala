@@ -1,5 +1,7 @@
 package gpuarbiter.doctor
 
+import java.nio.file.Files
+
 import scala.collection.JavaConverters._
 import scala.util.{Failure, Success, Try}
 
@@ -10,6 +12,7 @@ import gpuarbiter.budget.CardMemory
 import gpuarbiter.budget.Sizes.mib
 import gpuarbiter.conf.{Checks, Mode, Setting, Settings}
 import gpuarbiter.device.{ExclusiveMode, Gpu}
+import gpuarbiter.host.{NodeDir, Occupancy}
 
 /** What a set-up would give: a line for each kind of card, and what is wrong or worth knowing. */
 final case class Findings(
@@ -125,12 +128,22 @@ object Doctor {
 
   private def noSplit(why: String) = Findings(notes = Seq(s"No split is shown: $why."))
 
+  /** Executors come and go, so only strangers count. The folder is left for an executor to make. */
+  private def withoutExecutors(gpu: Gpu, conf: Map[String, String]): CardMemory = {
+    val folder = Some(Setting.NodeDir.getOrDefault(conf)).filter(Files.isDirectory(_))
+    def all = folder.flatMap(path => Try(new NodeDir(path, _ => ()).others()).toOption)
+    val now = Occupancy.read(gpu, all.getOrElse(Nil).filter(r => gpu.uuid.contains(r.gpu)))
+    now.card.copy(freeBytes = now.card.usableBytes - now.strangerBytes)
+  }
+
   /** As an executor would find them. A declared size stands in where NVML cannot tell. */
   private def examineHere(conf: Map[String, String]): Findings = {
     val declaredBytes = Setting.DeviceMemory.get(conf)
     val found = Gpu.all(declaredBytes).filterOrElse(_.nonEmpty, "this host has no GPU")
     val (unsized, sized) = found.getOrElse(Nil).partition(_.isLeft)
-    val cards = sized.flatMap(_.toOption).map(gpu => Card(gpu.name, gpu.atStart, gpu.exclusive))
+    val cards = sized.flatMap(_.toOption).map { gpu =>
+      Card(gpu.name, withoutExecutors(gpu, conf), gpu.exclusive)
+    }
     val elsewhere = declaredBytes.map(bytes => Seq(declared(bytes)))
     Findings(problems = unsized.flatMap(_.left.toOption).map(_ + ".")) ++ examine(
       conf,

@@ -41,7 +41,7 @@ def peer(node_dir, gpu, mb, *, pid=4_999_999, stranger_mb=0, **more):
 
 def live(node_dir):
     reservations, warnings = read_reservations(str(node_dir))
-    assert not warnings
+    assert not warnings or not node_dir.exists()
     return reservations
 
 

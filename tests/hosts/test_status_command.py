@@ -130,6 +130,12 @@ def test_an_old_driver_no_gpu_and_a_broken_nvml(host, node_dir, command):
     assert not node_dir.exists()
 
 
+def test_a_folder_that_was_named_must_exist(node_dir, monkeypatch):
+    assert "does not exist" in read_reservations(str(node_dir))[1][0]
+    monkeypatch.setattr("gpu_arbiter.cli.reservations.DEFAULT_NODE_DIR", str(node_dir))
+    assert read_reservations(str(node_dir)) == ([], [])
+
+
 def test_watch_repeats_until_it_is_interrupted_or_not_read(host, command):
     with command("--json", "--watch", "1") as process:
         try:

@@ -54,10 +54,7 @@ SCENES = {
 }
 
 
-@pytest.mark.parametrize("scene", SCENES)
-def test_each_alert_fires_only_in_its_scene(scene, tmp_path):
-    text, firing = SCENES[scene]
-    assert set(firing) <= set(ALERTS)
+def evaluate(text, samples_by_query, tmp_path):
     series = [
         {
             "series": s.name + "{" + ",".join(f'{k}="{v}"' for k, v in s.labels.items()) + "}",
@@ -67,13 +64,35 @@ def test_each_alert_fires_only_in_its_scene(scene, tmp_path):
         for s in family.samples
     ]
     checks = [
-        {
-            "expr": f'count(ALERTS{{alertname="{name}",alertstate="firing"}}) or vector(0)',
-            "eval_time": "15m",
-            "exp_samples": [{"labels": "{}", "value": int(name in firing)}],
-        }
-        for name in ALERTS
+        {"expr": query, "eval_time": "15m", "exp_samples": samples}
+        for query, samples in samples_by_query.items()
     ]
     tests = [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]
     (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": tests}))
     promtool("test", "rules", tmp_path / "tests.yml")
+
+
+@pytest.mark.parametrize("scene", SCENES)
+def test_each_alert_fires_only_in_its_scene(scene, tmp_path):
+    text, firing = SCENES[scene]
+    assert set(firing) <= set(ALERTS)
+    query = 'count(ALERTS{{alertname="{}",alertstate="firing"}}) or vector(0)'.format
+    expected = {query(name): [{"labels": "{}", "value": int(name in firing)}] for name in ALERTS}
+    evaluate(text, expected, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("scene", "answers"),
+    [("quiet", [None] * 3), ("busy", ["b", "a", None]), ("a stranger", ["b", None, ""])],
+)
+def test_the_guides_queries_tell_who_waited_and_for_whom(scene, answers, tmp_path):
+    lines = (ROOT / "docs/monitoring.md").read_text().splitlines()
+    queries = [line for line in lines if line.lstrip("(").startswith("gpu_arbiter_")]
+    expected = {
+        f"count by (name) ({query})": [
+            {"labels": f'{{name="{name}"}}' if name else "{}", "value": 1}
+        ]
+        * (name is not None)
+        for query, name in zip(queries, answers, strict=True)
+    }
+    evaluate(SCENES[scene][0], expected, tmp_path)

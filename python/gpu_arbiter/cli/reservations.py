@@ -44,7 +44,8 @@ def read_reservations(folder: str) -> tuple[list[Reservation], list[str]]:
             return [], [f"{folder} is not a folder, so executors cannot use it."]
         names = sorted(os.listdir(folder))
     except FileNotFoundError:
-        return [], []
+        # The first executor makes the folder, but any other name is more likely a mistake.
+        return [], [] if folder == DEFAULT_NODE_DIR else [f"{folder} does not exist."]
     except OSError as error:
         return [], [f"Cannot read {folder}: {error.strerror}."]
     found, warnings = [], []
